@@ -1,0 +1,1 @@
+"""The `judgeloop` command. Programs use `judgeloop_client`."""

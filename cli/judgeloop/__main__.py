@@ -1,0 +1,3 @@
+from judgeloop.main import main
+
+main()

@@ -1,0 +1,36 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from judgeloop_common.envfile import load_env_file
+
+
+def _load_env_files(paths: list[Path] | None) -> list[Path] | None:
+    for path in paths or ():
+        load_env_file(path)
+    return paths
+
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, a YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe: train.steps=10")
+]
+RecipeAndOverrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", help="A YAML file, and changes to it: train.steps=10"),
+]
+EnvFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--env-file", help="Read environment variables from this file.", callback=_load_env_files),
+]
+Announce = Annotated[Path | None, typer.Option(help="Write the service's addresses to this JSON file.")]
+
+
+def split_recipe(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
+    """The recipe, if the first argument is one, and the overrides."""
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+        return Path(arguments[0]), arguments[1:]
+    return None, arguments or []

@@ -1,0 +1,35 @@
+"""`judgeloop serve`: one service in this process."""
+
+import typer
+
+from judgeloop.arguments import Announce, EnvFiles, RecipeAndOverrides, split_recipe
+from judgeloop.lifetime import run_service
+from judgeloop.serve_judge import judge
+from judgeloop_common.errors import require_extra
+from judgeloop_common.recipe import Recipe, RolloutRecipe, load_recipe
+
+
+def rollout(
+    arguments: RecipeAndOverrides = None, env_file: EnvFiles = None, announce: Announce = None
+) -> None:
+    """Generate samples from the policy, and swap its adapter at run time."""
+    recipe = load_recipe(RolloutRecipe, *split_recipe(arguments))
+    from judgeloop_rollout.service import serve
+
+    run_service(serve(recipe, announce))
+
+
+def trainer(arguments: RecipeAndOverrides = None, env_file: EnvFiles = None) -> None:
+    """Train against the services at judge.url and rollout.url, and exit when the run ends."""
+    recipe = load_recipe(Recipe, *split_recipe(arguments))
+    require_extra("train", "peft", "The trainer")
+    from judgeloop_trainer.service import serve
+
+    run_service(serve(recipe))
+
+
+def register(app: typer.Typer) -> None:
+    serve = typer.Typer(help="Run one of the three services.", no_args_is_help=True)
+    for command in (judge, rollout, trainer):
+        serve.command()(command)
+    app.add_typer(serve, name="serve", rich_help_panel="Train")

@@ -1,0 +1,48 @@
+"""The entry point: finds the commands, and turns errors into one message and an exit code."""
+
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+
+import typer
+
+from judgeloop import commands
+from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError
+
+_QUIET_LIBRARIES = {
+    "GRPC_VERBOSITY": "ERROR",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # children exec at once
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Train language models by reinforcement learning against another model's judgement.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(lambda: None)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main() -> None:
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    for package in (
+        "judgeloop",
+        *(f"judgeloop_{part}" for part in ("common", "judge", "rollout", "trainer")),
+    ):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        build_app()(prog_name="judgeloop")
+    except JudgeloopError as error:
+        print(f"{MESSAGE_PREFIX}{error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,62 @@
+"""The rollout service's gRPC side, as the trainer uses it."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncGenerator, Iterator
+
+import grpc
+
+from judgeloop_client.channel import ServiceChannel
+from judgeloop_client.connection import CALL_SECONDS
+from judgeloop_common.errors import UnavailableError
+from judgeloop_common.v1 import rollout_pb2 as pb
+from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
+
+_CHUNK_BYTES = 2**20
+_LOAD_SECONDS = 600.0
+
+
+class MissingPolicyError(UnavailableError):
+    """The replica does not hold the policy that was asked for, as after a restart."""
+
+
+class RolloutRpc(ServiceChannel):
+    def __init__(self, address: str, token: str | None = None) -> None:
+        super().__init__("rollout", address, token)
+
+    async def get_engine(self) -> pb.GetEngineResponse:
+        async with self.call() as channel:
+            return await RolloutServiceStub(channel).GetEngine(
+                pb.GetEngineRequest(), timeout=CALL_SECONDS, metadata=self.metadata
+            )
+
+    async def generate(
+        self, request: pb.GenerateRequest, timeout: float
+    ) -> AsyncGenerator[pb.GenerateResponse]:
+        """Each sample of the group as it ends."""
+        async with self.call() as channel:
+            stream = RolloutServiceStub(channel).Generate(request, timeout=timeout, metadata=self.metadata)
+            try:
+                async for sample in stream:
+                    yield sample
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    raise MissingPolicyError(error.details()) from None
+                raise
+            finally:
+                stream.cancel()
+
+    async def load_policy(self, policy: pb.Policy, config_json: str, weights: bytes) -> None:
+        """Send a PEFT adapter: its adapter_config.json and its safetensors file."""
+        digest = await asyncio.to_thread(lambda: hashlib.sha256(weights).hexdigest())
+
+        def parts() -> Iterator[pb.LoadPolicyRequest]:
+            header = pb.AdapterHeader(policy=policy, config_json=config_json, sha256=digest)
+            yield pb.LoadPolicyRequest(header=header)
+            for start in range(0, len(weights), _CHUNK_BYTES):
+                yield pb.LoadPolicyRequest(chunk=weights[start : start + _CHUNK_BYTES])
+
+        async with self.call() as channel:
+            await RolloutServiceStub(channel).LoadPolicy(
+                parts(), timeout=_LOAD_SECONDS, metadata=self.metadata
+            )

@@ -1,0 +1,38 @@
+"""Errors that are shown to users as one message, and the exit codes that go with them."""
+
+import importlib.util
+
+MESSAGE_PREFIX = "error: "
+
+
+class JudgeloopError(Exception):
+    """Says what was wrong, where, and what to do next. Printed without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(JudgeloopError):
+    """The recipe, data, environment or request is wrong, so trying again cannot help."""
+
+    exit_code = 2
+
+
+class UnavailableError(JudgeloopError):
+    """Something that was needed is down, so trying again may help."""
+
+    exit_code = 75  # EX_TEMPFAIL
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Refuse with installation advice, in place of an ImportError deep inside a service."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"{purpose} needs {module}, which is not installed. "
+            f"Install judgeloop with its `{extra}` extra: pip install '.[{extra}]' in a clone."
+        )
+
+
+def summarize(error: BaseException) -> str:
+    """A library's exception as one line."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

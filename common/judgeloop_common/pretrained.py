@@ -1,0 +1,78 @@
+"""Loading Hugging Face models, with errors that name the model. Needs the `train` extra, but no pydantic."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from judgeloop_common.errors import InputError, summarize
+
+transformers.utils.logging.disable_progress_bar()
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn the libraries' many ways of not finding or not knowing a model into one message."""
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"Cannot load the model {name}: there is no such folder.")
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the model {name}: {summarize(error)} "
+            "Give a folder or a Hugging Face Hub id, and set HF_TOKEN if the model is private."
+        ) from None
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device `{name}`: {summarize(error)}") from None
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def load_causal_lm(name: str, *, dtype: str, device: str, trust_remote_code: bool) -> Any:
+    """The model with frozen weights, in evaluation mode."""
+    place = pick_device(device)
+    with loading(name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=pick_dtype(dtype, place), device_map=place, trust_remote_code=trust_remote_code
+        )
+    return model.eval().requires_grad_(False)
+
+
+def context_length(config: Any) -> int:
+    """The most tokens that the model takes. One without positions has no limit of its own."""
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31 - 1)
+
+
+def sharing_obstacle(model: Any) -> str | None:
+    """Why a group's samples cannot share their prompt's keys and values in this model, if they cannot.
+
+    Sharing replaces the attention function, so it is exact only where that function is plain causal
+    attention and nothing else mixes tokens.
+    """
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
+    if kinds:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None):
+        return "its attention has a window"
+    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "alibi", None):
+        return "it alters its attention scores"
+    if getattr(model, "_is_stateful", False):
+        return "it has recurrent layers"
+    if not (model._supports_attention_backend and model._supports_sdpa):
+        return "its attention function cannot be replaced"
+    return None

@@ -1,0 +1,80 @@
+"""The recipe's `algorithm` section, and the presets that fill it."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from judgeloop_common.recipe.base import Section
+
+_CLIPPED = {"loss": "clip", "divide_by_std": True}
+PRESETS: dict[str, dict[str, Any]] = {
+    "cispo": {},
+    "grpo": _CLIPPED | {"reduction": "sequence_mean"},
+    "dr_grpo": {"loss": "clip", "reduction": "constant_length"},
+    "dapo": _CLIPPED | {"clip_high": 0.28, "dynamic_sampling": True, "updates_per_step": 2},
+    "gspo": _CLIPPED
+    | {"ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}
+    | {"reduction": "sequence_mean", "updates_per_step": 2},
+}
+
+
+class OverlongShaping(Section):
+    max_tokens: PositiveInt
+    """The answer length at which the whole penalty applies (DAPO's l_max)."""
+    cache_tokens: PositiveInt
+    """The penalty rises from 0 over this many tokens before `max_tokens` (DAPO's l_cache)."""
+    scale: PositiveFloat = 1
+    """The whole penalty."""
+
+    @model_validator(mode="after")
+    def _ramp_fits(self) -> Self:
+        if self.cache_tokens > self.max_tokens:
+            raise ValueError("`cache_tokens` cannot exceed `max_tokens`.")
+        return self
+
+
+class AlgorithmConfig(Section):
+    preset: Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo"] = "cispo"
+    """Fills in the keys below that the recipe leaves out. Their defaults are CISPO's."""
+
+    loss: Literal["cispo", "clip"] = "cispo"
+    """`cispo` weights each token by its capped ratio. `clip` is PPO's clipped loss."""
+    ratio: Literal["token", "sequence"] = "token"
+    """A ratio for each token, or the geometric mean over the sample."""
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """The `clip` loss bounds the ratio below at 1 - clip_low."""
+    clip_high: PositiveFloat = 0.2
+    """The `clip` loss bounds the ratio above at 1 + clip_high."""
+    ratio_cap: float = Field(5, ge=1)
+    """The cap on the weight that corrects for a stale or less precise sampler."""
+    reduction: Literal["token_mean", "sequence_mean", "constant_length", "token_sum"] = "token_mean"
+    """How token losses add up over an update. `constant_length` divides by samples x max_new_tokens."""
+    kl_coef: NonNegativeFloat = 0
+    """The weight of the KL term (k3) against the policy that the run began with. Costs a forward pass."""
+    entropy_coef: float = 0
+    """The weight of the entropy bonus. A positive one raises entropy."""
+    updates_per_step: PositiveInt = 1
+    """Split a step's groups over this many optimizer updates. With 1 the clip never binds."""
+
+    baseline: Literal["group", "step"] = "group"
+    """Centre rewards on the mean of their group, or of the whole step."""
+    divide_by_std: bool = False
+    """Divide advantages by the sample deviation of the rewards. This magnifies a judge's noise."""
+    leave_one_out: bool = False
+    """Leave each sample out of its own baseline."""
+
+    dynamic_sampling: bool = False
+    """Replace each group whose unshaped rewards are all equal with the next row."""
+    max_sampling_batches: PositiveInt = 30
+    """Dynamic sampling ends the run when one step has used this many times `prompts_per_step` rows."""
+    overlong_filter: bool = False
+    """Truncated samples carry no loss. Their rewards stay in the baseline."""
+    overlong_shaping: OverlongShaping | None = None
+    """Lower the reward of answers that come near the length limit."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return PRESETS.get(str(data.get("preset")), {}) | data
+        return data

@@ -1,0 +1,33 @@
+"""The recipe's `model` section."""
+
+from pydantic import Field, PositiveFloat
+
+from judgeloop_common.recipe.base import DType, ModelName, RecipePath, Section
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1, le=512)
+    """The adapter's rank."""
+    alpha: PositiveFloat = 32
+    """The adapter's output is scaled by alpha / rank."""
+    target_modules: list[str] | None = Field(None, min_length=1)
+    """Names of the linear layers to adapt, such as q_proj. By default all but the output layer."""
+
+
+class ModelConfig(Section):
+    name: ModelName
+    """A Hugging Face Hub id or a folder."""
+    lora: LoraConfig = LoraConfig()
+    """The adapter that is trained."""
+    adapter: RecipePath | None = None
+    """A PEFT LoRA folder to start from. Its rank, alpha and layers take the place of `lora`."""
+    tokenizer: ModelName | None = None
+    """By default the model's own."""
+    chat_template: RecipePath | None = None
+    """A Jinja file that replaces the tokenizer's chat template."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    dtype: DType = "auto"
+    """The frozen weights' format: `auto` is bfloat16 on CUDA and float32 elsewhere."""
+    device: str = "auto"
+    """The torch device of the learner and the embedded engine: `auto` is CUDA if there is one, else cpu."""

@@ -1,0 +1,46 @@
+"""The recipe's `rollout` section."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from judgeloop_common.recipe.base import Listener, RecipePath, Share
+from judgeloop_common.recipe.vllm import VllmLaunch
+
+
+class VllmConfig(VllmLaunch):
+    url: str | None = None
+    """Attach to this server instead of starting one. It must see `rollout.adapter_dir` at the same path."""
+    api_key_env: str = "VLLM_API_KEY"
+    """The environment variable that holds the attached server's key."""
+
+
+class RolloutConfig(Listener):
+    url: str | None = None
+    """A rollout service that is already running: its HTTP URL, or HOST:PORT of its gRPC side."""
+    engine: Literal["embedded", "vllm"] = "embedded"
+    """`vllm` is for GPUs. `embedded` runs transformers inside the service, for laptops and tests."""
+    max_new_tokens: PositiveInt = 256
+    """The longest answer."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature. The learner applies it too."""
+    top_p: Share = 1.0
+    """Sample from the likeliest tokens that hold this much probability. The learner applies it too."""
+    max_batch: PositiveInt | None = None
+    """Samples in the engine at once: by default 32 embedded and 256 on vLLM. Other groups wait their turn."""
+    timeout_seconds: PositiveFloat = 3600
+    """The deadline of one group, its wait for a turn included."""
+    adapter_dir: RecipePath | None = None
+    """Where adapters are written for the engine. By default a temporary folder."""
+    vllm: VllmConfig = VllmConfig()
+    """Settings of the vLLM engine."""
+
+    @property
+    def batch_size(self) -> int:
+        return self.max_batch or (256 if self.engine == "vllm" else 32)
+
+    @model_validator(mode="after")
+    def _attaching_needs_the_vllm_engine(self) -> Self:
+        if self.vllm.url and self.engine != "vllm":
+            raise ValueError("`vllm.url` is set, so `engine` must be vllm.")
+        return self

@@ -1,0 +1,40 @@
+"""The recipe's top level. A service that needs less of it accepts a recipe that has less."""
+
+from judgeloop_common.recipe.algorithm import AlgorithmConfig
+from judgeloop_common.recipe.base import Listener, RecipePath, Section
+from judgeloop_common.recipe.data import DataConfig
+from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.recipe.rollout import RolloutConfig
+from judgeloop_common.recipe.tracking import TrackingConfig
+from judgeloop_common.recipe.train import TrainConfig
+
+
+class JudgeRecipe(Section):
+    run_dir: RecipePath | None = None
+    """The run's folder. By default runs/NAME beside the recipe NAME.yaml. `extends` never passes it on."""
+    model: ModelConfig | None = None
+    """The policy."""
+    data: DataConfig | None = None
+    """The prompts."""
+    rollout: RolloutConfig = RolloutConfig()
+    """How samples are generated."""
+    judge: JudgeConfig = JudgeConfig()
+    """How samples are scored."""
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    """How scores become a loss."""
+    train: TrainConfig = TrainConfig()
+    """The steps, the optimizer, checkpoints and validation."""
+    tracking: TrackingConfig = TrackingConfig()
+    """Where metrics go besides metrics.jsonl and Prometheus."""
+    trainer: Listener = Listener()
+    """Where the trainer serves status, control and metrics."""
+
+
+class RolloutRecipe(JudgeRecipe):
+    model: ModelConfig
+
+
+class Recipe(RolloutRecipe):
+    run_dir: RecipePath
+    data: DataConfig

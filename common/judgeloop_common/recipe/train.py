@@ -1,0 +1,72 @@
+"""The recipe's `train` section."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from judgeloop_common.recipe.base import Section, Share
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """How many steps to take, through as many epochs as that needs."""
+    epochs: PositiveInt | None = None
+    """How many passes over the data to make, instead of `steps`. With neither, one."""
+    prompts_per_step: PositiveInt = 8
+    """Groups in a step. Rows that do not fill an epoch's last step are left out of that epoch."""
+    group_size: int = Field(8, ge=2)
+    """Samples for each prompt."""
+    max_staleness: NonNegativeInt = 4
+    """How many versions a sample's policy may be behind the learner. 0 is on-policy."""
+    seed: NonNegativeInt = 0
+    """Decides the order of the data, the samples and the adapter's first weights."""
+    deterministic: bool = False
+    """Run one group at a time in data order, so that a run on a CPU repeats exactly. Needs staleness 0."""
+
+    learning_rate: PositiveFloat = 2e-5
+    """AdamW's peak rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """The rate after the warm-up."""
+    warmup_share: float = Field(0, ge=0, lt=1)
+    """The share of the steps over which the rate rises to its peak."""
+    final_rate_share: Share = 0.1
+    """Where the cosine ends, as a share of the peak."""
+    weight_decay: NonNegativeFloat = 0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1
+    """The gradient of a whole update is clipped to this norm."""
+
+    micro_batch_tokens: PositiveInt = 8192
+    """The token budget of one forward and backward pass. A sample that exceeds it runs alone."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass: slower, in far less memory."""
+    gpu_memory_share: Share = 1
+    """How much of its GPU the learner may take. `run` lowers the default when the GPU is shared."""
+
+    save_every: PositiveInt | None = None
+    """Save a checkpoint every so many steps."""
+    save_minutes: float = Field(30, gt=0, le=30)
+    """Save a checkpoint at the first step that ends this long after the last one."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the latest checkpoints are kept. The best by validation is kept as well."""
+    val_every: PositiveInt | None = None
+    """Validate every so many steps, as well as before and after training."""
+    val_samples: PositiveInt = 1
+    """Samples for each validation row."""
+    val_temperature: NonNegativeFloat | None = None
+    """0 is greedy. By default `rollout.temperature`."""
+
+    outage_seconds: PositiveFloat = 900
+    """How long a service may be away or refuse work before the run ends with a checkpoint."""
+    max_failed_share: float = Field(0.05, ge=0, lt=1)
+    """A step in which more of the samples than this have no verdict is not committed, and the run ends."""
+    max_cost: PositiveFloat | None = None
+    """End the run with a checkpoint once the judge has cost this much, over all restarts."""
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give `steps` or `epochs`, not both. Set the other to null.")
+        if self.deterministic and self.max_staleness:
+            raise ValueError("`deterministic` needs `max_staleness: 0`.")
+        return self

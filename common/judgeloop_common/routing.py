@@ -1,0 +1,17 @@
+"""Which of a judge's tasks a row or request means. The judge and the trainer must agree on it."""
+
+from collections.abc import Collection
+
+from judgeloop_common.errors import InputError
+
+
+def resolve_task(name: str | None, tasks: Collection[str]) -> str:
+    """The task called `name`, or the longest that `name` begins with. No name means the only task."""
+    if not name:
+        if len(tasks) == 1:
+            return next(iter(tasks))
+        raise InputError(f"No task is named, and the judge has several: {', '.join(sorted(tasks))}.")
+    matches = [task for task in tasks if name.startswith(task)]
+    if not matches:
+        raise InputError(f"The judge has no task `{name[:100]}`. It has: {', '.join(sorted(tasks))}.")
+    return max(matches, key=len)

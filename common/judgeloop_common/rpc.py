@@ -1,0 +1,30 @@
+"""gRPC settings that servers and clients must agree on."""
+
+MAX_MESSAGE_BYTES = 256 * 2**20
+
+_BOTH_SIDES = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+]
+SERVER_OPTIONS = [
+    *_BOTH_SIDES,
+    ("grpc.so_reuseport", 0),  # or a second service would silently share a port that is in use
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # A step's samples arrive as one burst, of which gRPC would cancel some beyond 1,000.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+]
+CHANNEL_OPTIONS = [
+    *_BOTH_SIDES,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    # Pings notice a peer that vanished during a long call.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,196 @@
+"""What every service is on the outside: HTTP and gRPC on one event loop, health, metrics and the token."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+import grpc
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.responses import JSONResponse
+from google.protobuf.descriptor import FileDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from judgeloop_common.announcement import Announcement
+from judgeloop_common.auth import TOKEN_VARIABLE, environment_token, is_authorized, refuse_open_door
+from judgeloop_common.errors import InputError
+from judgeloop_common.gpu import GpuCollector
+from judgeloop_common.recipe.base import Listener
+from judgeloop_common.rpc import SERVER_OPTIONS, join_address
+
+log = logging.getLogger(__name__)
+
+DEFAULT_HTTP_PORTS = {"judge": 6010, "rollout": 6020, "trainer": 6030}
+_OPEN_ROUTES = ("/health", "/ready", "/metrics")
+_DRAIN_SECONDS = 3
+_NO_TOKEN = f"This route needs the header `Authorization: Bearer` with the service's {TOKEN_VARIABLE}."
+_STARTING = "The service is starting."
+
+
+class Server:
+    """Add routes to `app`, a servicer to `grpc` and metrics to `registry`, then enter `listening()`.
+
+    The ports open before the service's model loads, so that a port in use is reported at once and
+    probes get an answer. Until `set_ready()` the service's own routes say that it is starting.
+    """
+
+    def __init__(self, name: str, listener: Listener, contract: FileDescriptor) -> None:
+        refuse_open_door(name, listener)
+        self.name = name
+        self.ready = False
+        self._listener = listener
+        self._token = environment_token()
+        self._grpc_port = 0
+        self._services = [service.full_name for service in contract.services_by_name.values()]
+
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(GpuCollector())
+
+        self.app = FastAPI(title=f"judgeloop {name}", version=version("judgeloop"), redoc_url=None)
+        self.app.add_middleware(self._gate_http)
+        self.app.get("/health")(self._health)
+        self.app.get("/ready")(self._readiness)
+        self.app.get("/metrics", response_class=Response)(self._metrics)
+
+        self.grpc = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[_GrpcGate(self._grpc_refusal)])
+        self._grpc_health: Any = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._grpc_health, self.grpc)
+        reflection.enable_server_reflection(
+            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
+        )
+
+    @asynccontextmanager
+    async def listening(self, announce: Path | None = None) -> AsyncIterator[Announcement]:
+        """Serve inside the block, with the addresses written to the file `announce`."""
+        host = self._listener.host
+        http_socket = self._bind()
+        if host in ("0.0.0.0", "::"):
+            host = socket.gethostname()
+        where = Announcement(
+            self.name,
+            f"http://{join_address(host, http_socket.getsockname()[1])}",
+            join_address(host, self._grpc_port),
+        )
+        http = _HttpServer(
+            uvicorn.Config(
+                self.app,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=_DRAIN_SECONDS,
+            )
+        )
+        await self.set_ready(False)
+        await self.grpc.start()
+        serving = asyncio.create_task(http.serve([http_socket]))
+        try:
+            if announce:
+                where.write(announce)
+            log.info("The %s service listens at %s (gRPC %s)", self.name, where.http_url, where.grpc_address)
+            yield where
+        finally:
+            if announce:
+                announce.unlink(missing_ok=True)
+            http.should_exit = True
+            await asyncio.gather(self.grpc.stop(_DRAIN_SECONDS), serving)
+
+    async def set_ready(self, ready: bool = True) -> None:
+        self.ready = ready
+        states = health_pb2.HealthCheckResponse
+        for service in ("", *self._services):
+            await self._grpc_health.set(service, states.SERVING if ready else states.NOT_SERVING)
+
+    def _bind(self) -> socket.socket:
+        listener = self._listener
+        http_port = DEFAULT_HTTP_PORTS[self.name] if listener.http_port is None else listener.http_port
+        grpc_port = listener.grpc_port
+        if grpc_port is None:
+            grpc_port = http_port + 1000 if 0 < http_port <= 64535 else 0
+        http_socket = self._open_port("http_port", http_port)
+        try:
+            self._open_port("grpc_port", grpc_port).close()  # gRPC's own error does not say why
+        except InputError:
+            http_socket.close()
+            raise
+        self._grpc_port = self.grpc.add_insecure_port(join_address(listener.host, grpc_port))
+        return http_socket
+
+    def _open_port(self, key: str, port: int) -> socket.socket:
+        host = self._listener.host
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            opened = socket.create_server((host, port), family=family, backlog=4096)
+        except OSError as error:
+            cause = (error.strerror or str(error)).partition(" (while")[0]
+            raise InputError(
+                f"The {self.name} service cannot listen on {join_address(host, port)}: {cause}. "
+                f"Choose another {self.name}.{key} or {self.name}.host."
+            ) from None
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        return opened
+
+    async def _health(self) -> dict[str, Any]:
+        """The service is alive. Clients learn its gRPC port here."""
+        return {"status": "ok", "service": self.name, "grpc_port": self._grpc_port}
+
+    async def _readiness(self) -> JSONResponse:
+        """200 once the service takes work, and 503 before."""
+        return JSONResponse({"status": "ready" if self.ready else "starting"}, 200 if self.ready else 503)
+
+    async def _metrics(self) -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _gate_http(self, app: ASGIApp) -> ASGIApp:
+        async def gated(scope: Scope, receive: Receive, send: Send) -> None:
+            handler = app
+            if scope["path"] not in _OPEN_ROUTES:
+                header = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
+                if not is_authorized(header, self._token):
+                    handler = JSONResponse({"detail": _NO_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
+                elif not self.ready:
+                    handler = JSONResponse(
+                        {"status": "failed", "reason": _STARTING}, 503, {"Retry-After": "2"}
+                    )
+            await handler(scope, receive, send)
+
+        return gated
+
+    def _grpc_refusal(self, method: str, header: str | None) -> tuple[grpc.StatusCode, str] | None:
+        service = method.split("/")[1]
+        if service != health.SERVICE_NAME and not is_authorized(header, self._token):
+            return grpc.StatusCode.UNAUTHENTICATED, _NO_TOKEN
+        if service in self._services and not self.ready:
+            return grpc.StatusCode.UNAVAILABLE, _STARTING
+        return None
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the service decides what a signal means
+
+
+class _GrpcGate(grpc.aio.ServerInterceptor):
+    def __init__(self, refusal: Callable[[str, str | None], tuple[grpc.StatusCode, str] | None]) -> None:
+        self._refusal = refusal
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        refusal = self._refusal(details.method, dict(details.invocation_metadata).get("authorization"))
+        if refusal is None:
+            return await continuation(details)
+
+        async def refuse(_requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
+            await context.abort(*refusal)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)

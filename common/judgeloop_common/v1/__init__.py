@@ -1,0 +1,1 @@
+"""Stubs generated from proto/judgeloop/v1 by `make stubs`."""

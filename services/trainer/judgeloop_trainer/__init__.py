@@ -1,0 +1,1 @@
+"""The trainer service: data, coordinator, learner and run folder. Not a public API."""
