@@ -1,14 +1,84 @@
 """The recipe's `data` section."""
 
-from pydantic import PositiveInt
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    model_validator,
+)
 
 from judgeloop_common.recipe.base import RecipePath, Section
 
+HUB_PREFIX = "hf://datasets/"
 
-class DataConfig(Section):
-    train: RecipePath
-    """The training rows."""
-    val: RecipePath | None = None
-    """Held-out rows, scored before and after training."""
+
+def _to_location(value: Any) -> Any:
+    if isinstance(value, str) and "://" in value:
+        if not value.startswith(HUB_PREFIX):
+            raise ValueError(f"cannot read `{value}`. Give a file, or {HUB_PREFIX}OWNER/NAME/FILES.")
+        return str(value)
+    return str(TypeAdapter(RecipePath).validate_python(value)) if isinstance(value, str | Path) else value
+
+
+class RowFormat(Section):
+    """How a file's columns become a row."""
+
+    fields: dict[str, str] = {}
+    """New field names for columns, such as {prompt: question, reference: answer, title: meta.title}."""
+    prompt_template: str | None = None
+    """A Jinja template over the row's fields that makes the user message, such as "Solve: {{ question }}"."""
+    system_prompt: str | None = None
+    """The system message of each prompt that has none."""
+
+
+class Source(RowFormat):
+    """One source of rows. A row format that it leaves out is the `data` section's."""
+
+    path: Annotated[str, BeforeValidator(_to_location)]
+    """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet, or
+    hf://datasets/OWNER/NAME[@REVISION]/PATTERN."""
+    task: str | None = None
+    """The judge's task for all of these rows, whatever they name themselves."""
+    weight: PositiveFloat | None = None
+    """This source's part of the mix. Without weights an epoch has every row once."""
+    limit: PositiveInt | None = None
+    """Read only the first so many rows."""
+
+
+def _to_sources(value: Any) -> Any:
+    sources = value if isinstance(value, list) else [value]
+    return [{"path": source} if isinstance(source, str | Path) else source for source in sources]
+
+
+Sources = Annotated[list[Source], BeforeValidator(_to_sources), Field(min_length=1)]
+
+
+class DataConfig(RowFormat):
+    train: Sources
+    """The training rows: a path, a source, or a list of them."""
+    val: Sources | None = None
+    """Held-out rows in the same forms, scored before and after training."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are left out, and counted."""
+    chat_template_args: dict[str, JsonValue] = {}
+    """Variables for the chat template, such as {enable_thinking: false}."""
+    shuffle: bool = True
+    """Give each epoch a new order. Otherwise rows come in the order of their files."""
+
+    def row_format(self, source: Source) -> RowFormat:
+        keys = RowFormat.model_fields
+        return RowFormat(**{key: getattr(source, key) or getattr(self, key) for key in keys})
+
+    @model_validator(mode="after")
+    def _weights_make_sense(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every source in `train` a `weight`, or none of them.")
+        if any(source.weight for source in self.val or ()):
+            raise ValueError("sources in `val` take no `weight`: every row is scored. `limit` takes fewer.")
+        return self

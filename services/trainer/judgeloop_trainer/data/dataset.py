@@ -1,0 +1,179 @@
+"""The rows of a run: tokenised once, filtered by length, and mixed in an order that can be repeated."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.data import DataConfig, Source
+from judgeloop_trainer.data.cache import SCHEMA, cached_table
+from judgeloop_trainer.data.formats import blaming, read_records
+from judgeloop_trainer.data.locations import find_files
+from judgeloop_trainer.data.mixing import epoch_order, rows_per_epoch
+from judgeloop_trainer.data.prompts import PromptBuilder
+
+if TYPE_CHECKING:
+    from judgeloop_trainer.tokenizer import PolicyTokenizer
+
+logger = logging.getLogger(__name__)
+
+_BATCH_CHARACTERS = 2**21
+_PROGRESS_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int
+    origin: str
+    """FILE, row N"""
+    task: str | None
+    prompt: str
+    """For the judge: a lone user message as it is, or else a transcript with roles."""
+    prompt_ids: NDArray[np.int32]
+    reference: str | None
+    extra: dict[str, Any]
+    """The row's other fields, those of verl's extra_info among them."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One source's table, and the positions in it of the rows that fit."""
+
+    source: Source
+    file_names: list[str]
+    table: pa.Table
+    lengths: NDArray[np.int32]
+    kept: NDArray[np.intp]
+
+    def origin(self, position: int) -> str:
+        file, number = (self.table[name][position].as_py() for name in ("file", "number"))
+        return f"{self.file_names[file]}, row {number}"
+
+    def kept_values(self, column: str) -> list[Any]:
+        values = self.table[column].to_pylist()
+        return [values[position] for position in self.kept]
+
+
+class Dataset:
+    """Rows by index. Only their lengths are in memory; the rest is read from the cache when asked for."""
+
+    def __init__(self, parts: list[_Part], shuffle: bool) -> None:
+        self._parts, self._shuffle = parts, shuffle
+        self._sizes = [len(part.kept) for part in parts]
+        self._starts = np.cumsum([0, *self._sizes])
+        self._takes = rows_per_epoch(self._sizes, [part.source.weight for part in parts])
+        self.epoch_length = sum(self._takes)
+        self.prompt_lengths = np.concatenate([part.lengths[part.kept] for part in parts])
+        self.overlong = sum(len(part.lengths) for part in parts) - len(self)
+        self.tasks: set[str | None] = {task for part in parts for task in part.kept_values("task")}
+        digest = hashlib.sha256(json.dumps([self._sizes, self._takes, shuffle]).encode())
+        for part in parts:
+            digest.update(b"".join(part.kept_values("digest")))
+        self.digest = digest.hexdigest()
+        """Of the rows and their order, not of where they are stored or in which format."""
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Row:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        which = int(np.searchsorted(self._starts, index, side="right")) - 1
+        part = self._parts[which]
+        position = int(part.kept[index - self._starts[which]])
+        task, prompt, reference, extra = (
+            part.table[name][position].as_py() for name in ("task", "prompt", "reference", "extra")
+        )
+        ids = part.table["prompt_ids"][position].values.to_numpy().copy()
+        return Row(int(index), part.origin(position), task, prompt, ids, reference, json.loads(extra))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    def order(self, seed: int, epoch: int) -> Sequence[int]:
+        """An epoch's row indices. None comes twice."""
+        return epoch_order(self._sizes, self._takes, seed if self._shuffle else None, epoch)
+
+    def overlong_rows(self) -> Iterator[tuple[str, int]]:
+        """The origin and the token count of each row that was left out."""
+        for part in self._parts:
+            for position in np.setdiff1d(np.arange(len(part.lengths)), part.kept):
+                yield part.origin(int(position)), int(part.lengths[position])
+
+
+def load_data(recipe: Recipe, tokenizer: "PolicyTokenizer") -> tuple[Dataset, Dataset | None]:
+    """The training and the validation rows."""
+    data = recipe.data
+    train = load_sources(data.train, data, tokenizer)
+    return train, load_sources(data.val, data, tokenizer) if data.val else None
+
+
+def load_sources(sources: Sequence[Source], data: DataConfig, tokenizer: "PolicyTokenizer") -> Dataset:
+    return Dataset([_load_part(source, data, tokenizer) for source in sources], data.shuffle)
+
+
+def _load_part(source: Source, data: DataConfig, tokenizer: "PolicyTokenizer") -> _Part:
+    files = find_files(source.path)
+    settings = [data.row_format(source).model_dump(), source.task, source.limit, data.chat_template_args]
+    rows = islice(_rendered_rows(files, source, data, tokenizer), source.limit)
+    table = cached_table(files.values(), [settings, tokenizer.fingerprint], _tokenised(rows, tokenizer))
+    if not len(table):
+        raise InputError(f"{source.path} has no rows.")
+    lengths = table["length"].to_numpy()
+    part = _Part(source, list(files), table, lengths, np.flatnonzero(lengths <= data.max_prompt_tokens))
+    if not len(part.kept):
+        raise InputError(
+            f"Every prompt in {source.path} is longer than data.max_prompt_tokens ({data.max_prompt_tokens}). "
+            f"The shortest has {lengths.min()} tokens: {part.origin(int(lengths.argmin()))}. Raise the limit."
+        )
+    return part
+
+
+def _rendered_rows(
+    files: dict[str, Path], source: Source, data: DataConfig, tokenizer: "PolicyTokenizer"
+) -> Iterator[dict[str, Any]]:
+    builder = PromptBuilder(data.row_format(source))
+    report_at = time.monotonic() + _PROGRESS_SECONDS
+    for file, (name, path) in enumerate(files.items()):
+        for number, record in read_records(name, path, builder.expected_columns):
+            with blaming(name, number):
+                prompt = builder.build(record)
+                extra = json.dumps(prompt.extra, ensure_ascii=False, sort_keys=True)
+                task = source.task or prompt.task
+                row = {"task": task, "prompt": prompt.text, "reference": prompt.reference, "extra": extra}
+                rendered = tokenizer.render(prompt.messages, data.chat_template_args)
+                digest = hashlib.sha256(
+                    "\0".join([rendered, *(text or "" for text in row.values())]).encode()
+                )
+            yield row | {"file": file, "number": number, "rendered": rendered, "digest": digest}
+            if time.monotonic() > report_at:
+                logger.info("Tokenising %s: at row %d", name, number)
+                report_at += _PROGRESS_SECONDS
+
+
+def _tokenised(rows: Iterator[dict[str, Any]], tokenizer: "PolicyTokenizer") -> Iterator[pa.RecordBatch]:
+    while batch := _next_batch(rows):
+        for row, ids in zip(batch, tokenizer.encode([row.pop("rendered") for row in batch]), strict=True):
+            array = np.array(ids, dtype="<i4")
+            row["digest"].update(array.tobytes())
+            row.update(prompt_ids=array, length=len(array), digest=row["digest"].digest()[:16])
+        yield pa.RecordBatch.from_pylist(batch, SCHEMA)
+
+
+def _next_batch(rows: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
+    batch, size = [], 0
+    while size < _BATCH_CHARACTERS and (row := next(rows, None)):
+        batch.append(row)
+        size += len(row["rendered"]) + len(row["extra"]) + len(row["reference"] or "")
+    return batch

@@ -1,0 +1,99 @@
+"""The policy's side of text: messages to token ids, and sampled ids back to what the judge reads."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.files import read_text
+from judgeloop_common.pretrained import context_length, loading
+from judgeloop_common.recipe.model import ModelConfig
+
+_THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
+_OPEN_THINK = re.compile(r"(<think>)\s*\Z", re.IGNORECASE)
+_PREFILL_TOKENS = 16
+_TEMPLATE_DATE = date(2025, 1, 1)
+"""Some chat templates print today's date, which would change every prompt of a run that resumes tomorrow."""
+
+
+class PolicyTokenizer:
+    def __init__(self, model: ModelConfig) -> None:
+        name, trust = model.tokenizer or model.name, model.trust_remote_code
+        with loading(model.name):
+            self.model_config = transformers.AutoConfig.from_pretrained(model.name, trust_remote_code=trust)
+        with loading(name):
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        if model.chat_template:
+            self._tokenizer.chat_template = read_text(model.chat_template, "chat template")
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"The tokenizer of {name} has no chat template. "
+                "Use the model's instruct version, or set model.chat_template to a Jinja file."
+            )
+        self.context_length = context_length(self.model_config)
+        self.stop_token_ids = self._find_stop_tokens(model.name)
+        self._control_ids = {
+            token_id
+            for token_id, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special and not _THINK_TAG.fullmatch(token.content)
+        }
+
+    def render(self, messages: Sequence[Mapping[str, Any]], template_args: Mapping[str, Any]) -> str:
+        """The conversation in the model's own format, up to where its answer begins."""
+        arguments = {"add_generation_prompt": True, "strftime_now": _TEMPLATE_DATE.strftime, **template_args}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the chat template fails on this prompt: {summarize(error)}") from None
+
+    def encode(self, rendered: list[str]) -> list[list[int]]:
+        # The chat template has already put in any start token.
+        encoded = self._tokenizer(
+            rendered, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return list(encoded["input_ids"])
+
+    def response_text(self, prompt_ids: Iterable[int], token_ids: Iterable[int]) -> str:
+        """What the judge sees: no control tokens, and whole <think> tags even if the prompt opened one."""
+        ids = [int(token) for token in token_ids]
+        if ids and ids[-1] in self.stop_token_ids:
+            ids.pop()
+        text = self._decode([token for token in ids if token not in self._control_ids])
+        prefilled = _OPEN_THINK.search(self._decode(list(prompt_ids)[-_PREFILL_TOKENS:]))
+        return f"{prefilled[1]}\n{text}" if prefilled else text
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever the same messages could get other ids."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        parts = [
+            backend.to_str() if backend else self._tokenizer.get_vocab(),
+            self._tokenizer.chat_template,
+            self._tokenizer.special_tokens_map,
+            transformers.__version__,
+        ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _find_stop_tokens(self, name: str) -> list[int]:
+        configs = [self._tokenizer, self.model_config, self.model_config.get_text_config()]
+        with loading(name), suppress(OSError):  # a model need not have a generation config
+            configs.append(transformers.GenerationConfig.from_pretrained(name))
+        found: list[int | None] = []
+        for config in configs:
+            ids = getattr(config, "eos_token_id", None)
+            found += ids if isinstance(ids, list) else [ids]
+        return [token for token in dict.fromkeys(found) if token is not None]

@@ -1,0 +1,112 @@
+"""Copies of the run's metrics for TensorBoard and Weights & Biases."""
+
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from judgeloop_common.errors import InputError, require_extra, summarize
+from judgeloop_common.files import write_atomically
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.tracking import TrackingConfig, WandbConfig
+
+logger = logging.getLogger(__name__)
+
+Tracker = Callable[[int, Mapping[str, Any]], None]
+
+
+def require_trackers(tracking: TrackingConfig) -> None:
+    if tracking.tensorboard:
+        require_extra("tracking", "tensorboardX", "tracking.tensorboard")
+    if tracking.wandb:
+        require_extra("tracking", "wandb", "tracking.wandb")
+
+
+@contextmanager
+def open_trackers(recipe: Recipe) -> Iterator[Tracker]:
+    """Yields log(step, metrics). A tracker that cannot start is an error; one that fails later is dropped."""
+    require_trackers(recipe.tracking)
+    trackers: dict[str, Tracker] = {}
+
+    def log(step: int, metrics: Mapping[str, Any]) -> None:
+        scalars = dict(_scalars(metrics))
+        scalars.pop("step", None)
+        for name, tracker in list(trackers.items()):
+            try:
+                tracker(step, scalars)
+            except Exception as error:
+                logger.warning("%s failed, and the run goes on without it: %s", name, summarize(error))
+                del trackers[name]
+
+    with ExitStack() as stack:
+
+        def start(name: str, opener: AbstractContextManager[Tracker]) -> None:
+            try:
+                trackers[name] = opener.__enter__()
+            except Exception as error:
+                raise InputError(f"Cannot start {name}: {summarize(error)}") from None
+            stack.callback(_close, name, opener)
+
+        if recipe.tracking.tensorboard:
+            start("TensorBoard", _tensorboard(recipe.run_dir / "tensorboard"))
+        if recipe.tracking.wandb:
+            start("Weights & Biases", _wandb(recipe, recipe.tracking.wandb))
+        yield log
+
+
+def _close(name: str, opener: AbstractContextManager[Tracker]) -> None:
+    try:
+        opener.__exit__(None, None, None)
+    except Exception as error:
+        logger.warning("%s did not close cleanly: %s", name, summarize(error))
+
+
+def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            yield from _scalars(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield f"{prefix}{name}", float(value)
+
+
+@contextmanager
+def _tensorboard(folder: Path) -> Iterator[Tracker]:
+    from tensorboardX import SummaryWriter
+
+    # Without a suffix, a restart within the same second would overwrite the last start's file.
+    writer = SummaryWriter(str(folder), flush_secs=10, filename_suffix=f".{uuid.uuid4().hex[:8]}")
+
+    def log(step: int, scalars: Mapping[str, float]) -> None:
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, step)
+
+    yield log
+    writer.close()
+
+
+@contextmanager
+def _wandb(recipe: Recipe, config: WandbConfig) -> Iterator[Tracker]:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    id_file = recipe.run_dir / "wandb" / "run_id.txt"
+    if not id_file.exists():
+        id_file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(id_file, uuid.uuid4().hex)
+    run = wandb.init(
+        project=config.project,
+        entity=config.entity,
+        name=recipe.run_dir.name,
+        id=id_file.read_text().strip(),
+        resume="allow",
+        dir=recipe.run_dir,
+        config=recipe.model_dump(mode="json"),
+        settings=wandb.Settings(console="off", quiet=True),
+    )
+    # W&B drops a point whose own step is not new, as validation's and a resumed run's can be.
+    run.define_metric("*", step_metric="step")
+    yield lambda step, scalars: run.log({**scalars, "step": step})
+    run.finish()
