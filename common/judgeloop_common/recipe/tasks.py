@@ -1,0 +1,176 @@
+"""A judge's tasks. A task is a grader with its settings, and `weighted` makes one grader of several."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal, Self
+
+import regex
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from judgeloop_common.recipe.backends import BackendConfig
+from judgeloop_common.recipe.base import Section
+
+MAX_CRITERIA = 96
+"""Each is a property of the verdict's schema, of which Azure allows 100."""
+
+
+def _readable(read: str) -> str:
+    if not re.fullmatch(r"all|answer|<[A-Za-z][\w-]*>", read):
+        raise ValueError(f"write all, answer or a tag such as <Result>, not {read!r}.")
+    return read
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        regex.compile(pattern)
+    except regex.error as error:
+        raise ValueError(f"this is not a regular expression ({error}).") from None
+    return pattern
+
+
+Read = Annotated[str, AfterValidator(_readable)]
+Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
+
+
+class GraderConfig(Section):
+    asks_model: ClassVar[bool] = False
+    needs_writer: ClassVar[bool] = False
+    needs_group: ClassVar[bool] = False
+
+    weight: Weight = 1
+    """For a part of a `weighted` grader: what its score is multiplied by."""
+    rejected_score: float | None = None
+    """For a task: the score of a sample that the judge's model cannot take, being filtered or too long.
+    By default the lowest score that the grader can give, or 0 if it has none."""
+    mask_rejected: bool = False
+    """For a task: the trainer leaves such samples out, so that they escape any penalty."""
+
+
+class CallSettings(GraderConfig):
+    """Each is taken from the enclosing grader, or from the `judge` section, unless it is given."""
+
+    backend: BackendConfig | None = None
+    """The model that this grader asks, in place of `judge.backend`."""
+    timeout_seconds: PositiveFloat | None = None
+    """In place of `judge.timeout_seconds`."""
+    max_retries: NonNegativeInt | None = None
+    """In place of `judge.max_retries`."""
+    max_output_tokens: Annotated[int, Field(ge=16)] | None = None
+    """In place of `judge.max_output_tokens`."""
+
+
+class ModelGrader(CallSettings):
+    asks_model = True
+
+    read: Read = "answer"
+    """What is graded: the `answer` that follows any thinking, `all` of the response, or the text in a
+    tag such as `<Result>`."""
+    show_prompt: bool = True
+    """Show the judge the prompt. Without it a judgement is shorter and cheaper."""
+
+
+class Criterion(Section):
+    text: str = Field(min_length=1)
+    """A statement about the response, or a yes-or-no question."""
+    weight: Weight = 1
+    """Its points. They are negative for a fault."""
+    name: str | None = None
+    """Its name among the verdict's components. By default criterion_1, criterion_2 and so on."""
+
+
+class RubricTask(ModelGrader):
+    grader: Literal["rubric"]
+    """The points of the criteria that are met, over the sum of the positive points."""
+    criteria: list[Criterion] = Field([], max_length=MAX_CRITERIA)
+    """For rows that have no `rubric` field of their own."""
+    partial_credit: bool = False
+    """Let the judge give half a criterion's points."""
+    reasons: bool = True
+    """Have the judge explain each mark before it gives it. This costs output tokens."""
+    context: list[str] = []
+    """Fields of the row that the judge is shown too. `reference` is its reference answer."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.criteria and max(criterion.weight for criterion in self.criteria) <= 0:
+            raise ValueError("at least one criterion needs a positive weight.")
+        return self
+
+
+class MathTask(GraderConfig):
+    grader: Literal["math"]
+    """1 if the final answer equals the row's reference, by math-verify, and else 0."""
+    read: Read = "answer"
+    """What is graded: the `answer` that follows any thinking, `all`, or a tag such as `<Result>`."""
+    timeout_seconds: PositiveFloat = 10
+    """An answer that takes longer to evaluate is rejected."""
+
+
+class RuleConfig(GraderConfig):
+    read: Read = "all"
+    """What is graded: `all` of the response, the `answer` that follows any thinking, or the text in a
+    tag such as `<Result>`."""
+
+
+class RegexTask(RuleConfig):
+    grader: Literal["regex"]
+    """1 if the pattern occurs often enough, and else 0."""
+    pattern: Annotated[str, AfterValidator(_compiles)]
+    """A Python regular expression, searched for anywhere in the text."""
+    min_matches: PositiveInt = 1
+    """How often it must occur."""
+
+
+class LengthTask(RuleConfig):
+    grader: Literal["length"]
+    """0 up to `max_tokens`, rising to 1 beyond. Give it a negative weight."""
+    max_tokens: NonNegativeInt
+    """In the policy's tokens where the caller counted them and `read` is `all`. Else an estimate."""
+    ramp_tokens: PositiveInt = 1
+    """The score reaches 1 this many tokens later."""
+
+
+class RepetitionTask(RuleConfig):
+    grader: Literal["repetition"]
+    """The share of word n-grams that repeat an earlier one. Give it a negative weight."""
+    ngram: int = Field(3, ge=1, le=16)
+    """Words in an n-gram."""
+
+
+class WeightedTask(CallSettings):
+    grader: Literal["weighted"]
+    """The sum of each part's weight times its score. If a part fails, the whole fails."""
+    parts: dict[str, "TaskConfig"] = Field(min_length=1)
+    """Graders by name. Each one's score is a component of the verdict."""
+    min_score: float | None = None
+    """Raise a lower sum to this. When the rules alone hold a score here, no model is asked."""
+    max_score: float | None = None
+    """Lower a higher sum to this."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_score is not None and self.max_score is not None and self.min_score >= self.max_score:
+            raise ValueError("`min_score` must be below `max_score`.")
+        for name, part in self.parts.items():
+            if part.rejected_score is not None or part.mask_rejected:
+                raise ValueError(f"move `rejected_score` and `mask_rejected` from `{name}` up to the task.")
+        return self
+
+
+TaskConfig = Annotated[
+    RubricTask | MathTask | RegexTask | LengthTask | RepetitionTask | WeightedTask,
+    Field(discriminator="grader"),
+]
+
+
+def leaves(
+    task: GraderConfig, backend: BackendConfig | None = None
+) -> Iterator[tuple[GraderConfig, BackendConfig | None]]:
+    """Each grader of a task that is not made of others, with the backend that applies to it."""
+    if isinstance(task, CallSettings):
+        backend = task.backend or backend
+    if isinstance(task, WeightedTask):
+        for part in task.parts.values():
+            yield from leaves(part, backend)
+    else:
+        yield task, backend

@@ -1,0 +1,205 @@
+"""A model behind an OpenAI-compatible API: every attempt that one verdict takes, under one retry budget."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import tenacity
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.backends import Decoding, OpenAIBackend
+from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.backends.base import Call, Query
+from judgeloop_judge.backends.connection import Connection, Credential, find_credential, query_tokens
+from judgeloop_judge.backends.dispatch import Dispatcher
+from judgeloop_judge.backends.faults import Fault, Kind
+from judgeloop_judge.backends.gate import Gate
+from judgeloop_judge.backends.hedging import HedgePolicy, race
+from judgeloop_judge.backends.urls import NO_MODEL, endpoints, find_route
+from judgeloop_judge.case import Failed, Rejected
+from judgeloop_judge.metrics import Metrics
+
+_BACKOFF = tenacity.wait_exponential_jitter(0.5, max=30, jitter=0.5)
+_LONG_HINT_PAUSE_SECONDS = 60
+_FAILURES = {
+    Kind.THROTTLED: pb.FAILURE_UNAVAILABLE,
+    Kind.OUTAGE: pb.FAILURE_UNAVAILABLE,
+    Kind.LOST: pb.FAILURE_NO_VERDICT,
+    Kind.MALFORMED: pb.FAILURE_NO_VERDICT,
+    Kind.REFUSED: pb.FAILURE_NO_VERDICT,
+    Kind.DENIED: pb.FAILURE_PERMANENT,
+    Kind.MISCONFIGURED: pb.FAILURE_PERMANENT,
+}
+
+
+def decoding_identity(config: Decoding) -> dict[str, Any]:
+    return config.model_dump(include=set(Decoding.model_fields) - {"prices"}, exclude_defaults=True)
+
+
+@dataclass
+class _Errand:
+    """The search for one verdict."""
+
+    query: Query
+    call: Call
+    preferred: int
+    attempts: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return query_tokens(self.query) + self.call.max_output_tokens
+
+    @property
+    def may_retry(self) -> bool:
+        return self.attempts <= self.call.max_retries
+
+
+class ApiBackend:
+    def __init__(
+        self, config: OpenAIBackend, limits: JudgeConfig, metrics: Metrics, key: str | None = None
+    ) -> None:
+        self._config = config
+        self._limits = limits
+        self._metrics = metrics
+        self._key = key
+        self._connections: list[Connection] = []
+        self._hedging = HedgePolicy()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        model = self._config.model
+        with suppress(InputError):  # `running` reports it
+            model = find_route(self._config, self._config.api).model
+        return {"model": model} | decoding_identity(self._config)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            gates = []
+            for endpoint in endpoints(self._config):
+                route = find_route(endpoint, self._config.api)
+                credential = Credential.fixed(self._key) if self._key else None
+                credential = credential or await find_credential(self._config, endpoint, route, stack)
+                self._connections.append(Connection(self._config, route, credential))
+                stack.push_async_callback(self._connections[-1].close)
+                quotas = endpoint.requests_per_minute, endpoint.tokens_per_minute
+                gates.append(Gate(self._limits.max_concurrency, *quotas))
+                self._export(gates[-1], route.name)
+            self._dispatcher = Dispatcher(gates)
+            self._name = self._connections[0].route.name
+            self._metrics.queue_depth.labels(self._name).set_function(lambda: self._dispatcher.waiting)
+            yield
+
+    async def write(self, query: Query, call: Call) -> Any:
+        if not self._connections:
+            raise Failed(pb.FAILURE_PERMANENT, NO_MODEL)
+        # A group prefers one endpoint, whose prefix cache then serves all its samples.
+        errand = _Errand(query, call, preferred=zlib.crc32(query.shared.encode()))
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: self._worth_retrying(error, errand)),
+            wait=_wait,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._try, errand)
+        except Fault as fault:
+            failure = _FAILURES[fault.kind]
+            if fault.kind is Kind.LOST and self._all_broken:
+                failure = pb.FAILURE_UNAVAILABLE
+            tries = f" ({errand.attempts} attempts)" if errand.attempts > 1 else ""
+            raise Failed(failure, f"{fault}{tries}") from None
+
+    @property
+    def _all_broken(self) -> bool:
+        return all(gate.broken for gate in self._dispatcher.gates)
+
+    def _worth_retrying(self, error: BaseException, errand: _Errand) -> bool:
+        if not isinstance(error, Fault) or error.kind in (Kind.MISCONFIGURED, Kind.REFUSED):
+            return False
+        if error.kind is Kind.DENIED or _outlasts(error, errand.call):
+            return errand.may_retry and not self._all_broken
+        return errand.may_retry
+
+    async def _try(self, errand: _Errand) -> Any:
+        errand.call.authorize()
+        errand.attempts += 1
+        index = await self._dispatcher.acquire(errand.tokens, errand.preferred, first=errand.attempts > 1)
+        delay = self._hedging.delay(errand.call.task) if self._limits.hedge else None
+        return await race(self._launch(index, errand), delay, lambda: self._hedge(errand))
+
+    def _hedge(self, errand: _Errand) -> asyncio.Task[Any] | None:
+        if not (errand.may_retry and self._hedging.affordable):
+            return None
+        index = self._dispatcher.acquire_spare(errand.tokens, errand.preferred)
+        if index is None:
+            return None
+        errand.attempts += 1
+        self._hedging.spend()
+        self._metrics.hedges.labels(self._name).inc()
+        return self._launch(index, errand)
+
+    def _launch(self, index: int, errand: _Errand) -> asyncio.Task[Any]:
+        errand.preferred = index + 1  # a retry or a hedge goes elsewhere
+        task = asyncio.create_task(self._send(index, errand))
+        # Not `finally`, which never runs in a task that is cancelled before it starts.
+        task.add_done_callback(lambda _: self._dispatcher.release(index))
+        return task
+
+    async def _send(self, index: int, errand: _Errand) -> Any:
+        connection, gate = self._connections[index], self._dispatcher.gates[index]
+        clock = asyncio.get_running_loop().time
+        errand.call.authorize()  # the money may have run out during the wait
+        started, result = clock(), "abandoned"
+        try:
+            verdict = await connection.attempt(errand.query, errand.call)
+        except Rejected:
+            result = "rejected"
+            gate.answered(clock())
+            raise
+        except Fault as fault:
+            result = fault.kind.value
+            self._learn(gate, fault, errand.call, clock())
+            raise
+        else:
+            result = "ok"
+            gate.answered(clock())
+            self._hedging.record(errand.call.task, clock() - started)
+            return verdict
+        finally:
+            self._metrics.calls.labels(connection.route.name, result).inc()
+
+    def _learn(self, gate: Gate, fault: Fault, call: Call, now: float) -> None:
+        if _outlasts(fault, call):  # Azure has asked for a day, and then served within minutes
+            gate.pause(now + min(fault.retry_after or 0, _LONG_HINT_PAUSE_SECONDS))
+            gate.faulted(fatal=True)
+        else:
+            gate.pause(now + (fault.retry_after or 0))
+            if fault.kind is Kind.THROTTLED:
+                gate.throttled(now)
+            elif fault.kind in (Kind.OUTAGE, Kind.LOST, Kind.DENIED):
+                gate.faulted(fatal=fault.kind is Kind.DENIED)
+            else:
+                gate.answered(now)
+        if self._all_broken:
+            self._dispatcher.turn_away(fault)
+
+    def _export(self, gate: Gate, name: str) -> None:
+        self._metrics.in_flight.labels(name).set_function(lambda: gate.in_flight)
+        self._metrics.concurrency.labels(name).set_function(lambda: int(gate.cap))
+        self._metrics.circuit_open.labels(name).set_function(lambda: gate.broken)
+
+
+def _outlasts(fault: Fault, call: Call) -> bool:
+    """The provider asks for a longer wait than the call has left."""
+    return bool(fault.retry_after and asyncio.get_running_loop().time() + fault.retry_after > call.deadline)
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    """Only a fault that may pass, and that names no time, needs a backoff. The gate keeps the others."""
+    fault = state.outcome and state.outcome.exception()
+    assert isinstance(fault, Fault)
+    return 0 if fault.retry_after or fault.kind in (Kind.MALFORMED, Kind.DENIED) else _BACKOFF(state)

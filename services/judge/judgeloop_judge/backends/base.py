@@ -1,0 +1,57 @@
+"""What a backend is: a model that either writes a verdict, or gives the probability of "yes"."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.schemas import Schema
+
+
+@dataclass(frozen=True)
+class Query:
+    """In the order that it is sent: the more calls share a text, the earlier, so that prefix caches hit."""
+
+    instructions: str
+    shared: str
+    judged: str
+    schema: Schema
+
+
+@dataclass(frozen=True)
+class Call:
+    """The terms on which one verdict is sought."""
+
+    task: str
+    timeout_seconds: float
+    deadline: float
+    """On the event loop's clock."""
+    max_retries: int
+    max_output_tokens: int
+    authorize: Callable[[], None]
+    """Called before each attempt. Raises `Failed` when the money is spent."""
+    charge: Callable[[pb.Usage], None]
+    """Called after each attempt, however it ended."""
+
+
+class Backend(Protocol):
+    """Making one costs nothing and cannot fail. Its methods raise `Rejected` or `Failed`."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Everything about the backend that can change a verdict."""
+
+    def running(self) -> AbstractAsyncContextManager[None]: ...
+
+
+@runtime_checkable
+class Writer(Backend, Protocol):
+    async def write(self, query: Query, call: Call) -> Any:
+        """A verdict that conforms to the query's schema."""
+
+
+@runtime_checkable
+class Estimator(Backend, Protocol):
+    async def estimate(self, questions: Sequence[str], call: Call) -> list[float]:
+        """For each question, the probability of "yes" against "no"."""

@@ -1,0 +1,157 @@
+"""One endpoint, called once: credentials, the SDK's client, and a deadline on the whole attempt."""
+
+import asyncio
+import json
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import httpx2
+import openai
+
+from judgeloop_common.auth import is_loopback
+from judgeloop_common.errors import InputError, require_extra, summarize
+from judgeloop_common.recipe.backends import Endpoint, OpenAIBackend
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.backends.base import Call, Query
+from judgeloop_judge.backends.faults import Fault, Kind, classify
+from judgeloop_judge.backends.urls import Route, variable
+from judgeloop_judge.backends.wire import read_usage, read_verdict, request_body
+
+_KEY_VARIABLES = {"azure": "AZURE_OPENAI_API_KEY", "openai": "OPENAI_API_KEY", "other": "JUDGE_API_KEY"}
+_CONNECT_SECONDS = 10
+_MAX_MESSAGE = 500
+
+
+@dataclass(frozen=True)
+class Credential:
+    secret: Callable[[], Awaitable[str]] = field(repr=False)
+    header: str = "Authorization"
+
+    @classmethod
+    def fixed(cls, secret: str, header: str = "Authorization") -> "Credential":
+        async def give() -> str:
+            return secret
+
+        return cls(give, header)
+
+
+async def find_credential(
+    config: OpenAIBackend, endpoint: Endpoint, route: Route, stack: AsyncExitStack
+) -> Credential:
+    if config.auth == "entra":
+        return await _entra(config.entra_scope, stack)
+    name = endpoint.api_key_env or _KEY_VARIABLES[route.provider]
+    header = "api-key" if route.dated else "Authorization"
+    if not endpoint.api_key_env and not variable(name):
+        if route.provider == "azure" and variable("AZURE_OPENAI_AD_TOKEN"):
+            name, header = "AZURE_OPENAI_AD_TOKEN", "Authorization"
+        elif variable("JUDGE_API_KEY") and (
+            endpoint.url is None or endpoint.url == variable("JUDGE_API_BASE")
+        ):
+            name = "JUDGE_API_KEY" if variable("JUDGE_API_BASE") else name
+    key = variable(name)
+    if key is None and (endpoint.api_key_env or route.provider != "other"):
+        shown = name if re.fullmatch(r"[A-Z][A-Z_\d]*", name) else "the variable that api_key_env names"
+        raise InputError(f"The judge's model at {route.name} needs a key. Set {shown}, or use --env-file.")
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise InputError(f"{name} holds a space or a character that no key has. Copy the key again.")
+    return Credential.fixed(key or "", header)
+
+
+async def _entra(scope: str, stack: AsyncExitStack) -> Credential:
+    for module in ("azure", "azure.identity"):
+        require_extra("azure", module, "Entra ID")
+    from azure.core.exceptions import AzureError, ClientAuthenticationError
+    from azure.identity.aio import DefaultAzureCredential, get_bearer_token_provider
+
+    provider = get_bearer_token_provider(await stack.enter_async_context(DefaultAzureCredential()), scope)
+    signed_in = False
+
+    async def token() -> str:
+        nonlocal signed_in
+        try:
+            fresh: str = await provider()
+        except AzureError as error:
+            # The library reports an unreachable Entra as a failed sign-in too.
+            denied = isinstance(error, ClientAuthenticationError) and not signed_in
+            kind = Kind.DENIED if denied else Kind.OUTAGE
+            raise Fault(kind, f"needs an Entra ID token: {summarize(error)}") from None
+        signed_in = True
+        return fresh
+
+    return Credential(token)
+
+
+class Connection:
+    def __init__(self, config: OpenAIBackend, route: Route, credential: Credential) -> None:
+        self.route = route
+        self._config = config
+        self._credential = credential
+        http = openai.DefaultAioHttpClient(
+            trust_env=not is_loopback(route.host),
+            follow_redirects=False,
+            limits=httpx2.Limits(max_connections=0, keepalive_expiry=4),  # 0: the gate is the only cap
+        )
+        self._client = openai.AsyncOpenAI(
+            api_key="set-for-each-call",
+            base_url=route.url.partition("?")[0],
+            max_retries=0,
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+            http_client=http,
+        )
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def attempt(self, query: Query, call: Call) -> Any:
+        """A conforming verdict. Raises `Fault` or `Rejected`."""
+        # A call that is abandoned reports no usage, but the provider has read it and will bill for it.
+        usage, secret = pb.Usage(calls=1, input_tokens=query_tokens(query)), ""
+        try:
+            async with asyncio.timeout(call.timeout_seconds):
+                secret = await self._credential.secret()
+                reply = await self._post(query, call, secret)
+            usage = read_usage(reply) or usage
+            return read_verdict(self.route, reply, query.schema)
+        except TimeoutError:
+            late = f"{self.route.name} did not answer within {call.timeout_seconds:g} s."
+            raise Fault(Kind.LOST, late) from None
+        except Fault as fault:
+            if fault.kind is not Kind.MALFORMED:
+                usage = pb.Usage(calls=1)
+            message = str(fault).replace(secret, "[key]") if secret else str(fault)
+            message = " ".join(message[:_MAX_MESSAGE].encode(errors="replace").decode().split())
+            raise Fault(fault.kind, f"{self.route.name} {message}", fault.retry_after) from None
+        finally:
+            call.charge(usage)
+
+    async def _post(self, query: Query, call: Call, secret: str) -> Any:
+        headers: dict[str, Any] = {"Authorization": f"Bearer {secret}" if secret else openai.omit}
+        if self._credential.header != "Authorization":
+            headers = {"Authorization": openai.omit, self._credential.header: secret}
+        body = request_body(self._config, self.route, query, call.max_output_tokens)
+        try:
+            # `post` skips the typed methods' costly conversions, and their guesses about odd replies.
+            reply = await self._client.post(
+                self.route.url, body=body, cast_to=httpx2.Response, options={"headers": headers}
+            )
+        except openai.APIStatusError as error:
+            raise classify(error.status_code, _json(error.response), error.response.headers) from None
+        except (openai.APIConnectionError, aiohttp.ClientError) as error:
+            raise Fault(Kind.OUTAGE, f"cannot be reached: {summarize(error.__cause__ or error)}") from None
+        return _json(reply)
+
+
+def query_tokens(query: Query) -> int:
+    return (len(query.instructions) + len(query.shared) + len(query.judged)) // 4
+
+
+def _json(reply: httpx2.Response) -> Any:
+    try:
+        return json.loads(reply.content)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,113 @@
+"""A small model inside the service, which answers the questions of all concurrent requests in batches."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from judgeloop_common.errors import require_extra, summarize
+from judgeloop_common.recipe.backends import EmbeddedBackend
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.backends.base import Call
+from judgeloop_judge.case import Failed, Rejected
+from judgeloop_judge.metrics import Metrics
+
+if TYPE_CHECKING:
+    from judgeloop_judge.backends.yes_no import YesNoModel
+
+_LOOKAHEAD = 128
+_MAX_PADDING = 0.1
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    ids: list[int]
+    answer: asyncio.Future[float]
+
+
+def pick_batch(lengths: Sequence[int], budget: int) -> list[int]:
+    """Indices of the oldest question and of those nearest to it in length, while padding stays small."""
+    batch: list[int] = []
+    longest = total = 0
+    for index in sorted(range(len(lengths)), key=lambda i: abs(lengths[i] - lengths[0])):
+        longest, total = max(longest, lengths[index]), total + lengths[index]
+        padded = longest * (len(batch) + 1)
+        if batch and (padded > budget or padded - total > _MAX_PADDING * budget):
+            break
+        batch.append(index)
+    return batch
+
+
+class LocalBackend:
+    def __init__(self, config: EmbeddedBackend, metrics: Metrics) -> None:
+        self.identity: dict[str, Any] = {"model": config.model, "dtype": config.dtype, "answers": "yes/no"}
+        self._config = config
+        self._metrics = metrics
+        self._waiting: list[Question] = []
+        self._arrived = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        require_extra("train", "transformers", "An embedded judge")
+        self._model = await asyncio.to_thread(self._load)
+        self._metrics.queue_depth.labels(self._config.model).set_function(lambda: len(self._waiting))
+        answering = asyncio.create_task(self._answer_forever())
+        try:
+            yield
+        finally:
+            answering.cancel()
+
+    async def estimate(self, questions: Sequence[str], call: Call) -> list[float]:
+        context = self._model.context
+        if max(map(len, questions)) > context * _MAX_CHARACTERS_PER_TOKEN:  # not worth tokenizing
+            raise Rejected("too_long")
+        encoded = self._model.encode(questions)
+        if max(map(len, encoded)) > context:
+            raise Rejected("too_long")
+        asked = [Question(ids, asyncio.get_running_loop().create_future()) for ids in encoded]
+        self._waiting += asked
+        self._arrived.set()
+        answers = await asyncio.gather(*(question.answer for question in asked))
+        call.charge(pb.Usage(calls=1, input_tokens=sum(map(len, encoded))))
+        if not all(map(math.isfinite, answers)):
+            raise Failed(pb.FAILURE_NO_VERDICT, f"{self._config.model} gave NaN. Try dtype: float32.")
+        return answers
+
+    def _load(self) -> "YesNoModel":
+        from judgeloop_judge.backends.yes_no import YesNoModel
+
+        return YesNoModel(self._config)
+
+    async def _answer_forever(self) -> None:
+        while await self._arrived.wait():
+            self._waiting = [question for question in self._waiting if not question.answer.done()]
+            if not self._waiting:
+                self._arrived.clear()
+                continue
+            lengths = [len(question.ids) for question in self._waiting[:_LOOKAHEAD]]
+            picked = sorted(pick_batch(lengths, self._model.batch_tokens), reverse=True)
+            await self._answer([self._waiting.pop(index) for index in picked])
+
+    async def _answer(self, batch: list[Question]) -> None:
+        name = self._config.model
+        in_flight = self._metrics.in_flight.labels(name)
+        in_flight.set(len(batch))
+        try:
+            answers = await asyncio.to_thread(self._model.probabilities, [q.ids for q in batch])
+        except Exception as error:  # most likely memory, which may be free again for the next batch
+            self._metrics.calls.labels(name, "outage").inc()
+            for question in batch:
+                if not question.answer.done():
+                    question.answer.set_exception(
+                        Failed(pb.FAILURE_UNAVAILABLE, f"{name}: {summarize(error)}")
+                    )
+        else:
+            self._metrics.calls.labels(name, "ok").inc()
+            for question, answer in zip(batch, answers, strict=True):
+                if not question.answer.done():
+                    question.answer.set_result(answer)
+        finally:
+            in_flight.set(0)

@@ -1,0 +1,64 @@
+"""A judge's own model on a GPU: a vLLM server that lives as long as the service."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from judgeloop_common.recipe.backends import Decoding, OpenAIBackend, VllmBackend
+from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.recipe.vllm import VllmLaunch
+from judgeloop_common.vllm_server import start_vllm
+from judgeloop_judge.backends.api import ApiBackend, decoding_identity
+from judgeloop_judge.backends.base import Call, Query
+from judgeloop_judge.metrics import Metrics
+
+GPU_SHARE_VARIABLE = "JUDGELOOP_GPU_SHARE"
+
+
+def launch_settings(config: VllmBackend, servers: int) -> VllmLaunch:
+    """The judge's share of its GPU is split among its servers, unless the recipe gives one its own."""
+    # Compared by value, because a resolved recipe spells out every default.
+    default = VllmLaunch().gpu_memory_share
+    if config.vllm.gpu_memory_share != default:
+        return config.vllm
+    share = float(os.environ.get(GPU_SHARE_VARIABLE) or default) / servers
+    return config.vllm.model_copy(update={"gpu_memory_share": share})
+
+
+def server_flags(config: VllmBackend) -> list[str]:
+    flags = ["--served-model-name", config.model, "--enable-prompt-tokens-details"]
+    # Constrained JSON can otherwise trail off into endless whitespace.
+    flags += ["--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}']
+    if config.thinking:  # without a parser the schema binds from the first token, and rules thinking out
+        flags += ["--reasoning-parser", "qwen3"]
+    return flags
+
+
+class OwnVllm:
+    def __init__(self, config: VllmBackend, limits: JudgeConfig, metrics: Metrics) -> None:
+        thinking = bool(config.thinking)
+        # Greedy decoding gives the steadiest verdicts, but makes a thinking model loop.
+        temperature = (0.6 if thinking else 0.0) if config.temperature is None else config.temperature
+        self._config = config.model_copy(update={"thinking": thinking, "temperature": temperature})
+        self._limits = limits
+        self._metrics = metrics
+        self.identity: dict[str, Any] = {"model": config.model} | decoding_identity(self._config)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The block ends with an error if the server dies."""
+        config = self._config
+        launch = launch_settings(config, self._limits.local_models.count("vllm"))
+        async with start_vllm(launch, config.model, server_flags(config)) as server:
+            decoding = {key: getattr(config, key) for key in Decoding.model_fields}
+            remote = OpenAIBackend(url=server.url, model=config.model, **decoding)
+            self._api = ApiBackend(remote, self._limits, self._metrics, server.api_key)
+            async with self._api.running(), asyncio.TaskGroup() as group:
+                watching = group.create_task(server.died())
+                yield
+                watching.cancel()
+
+    async def write(self, query: Query, call: Call) -> Any:
+        return await self._api.write(query, call)

@@ -1,0 +1,58 @@
+"""A weighted sum of other graders."""
+
+import asyncio
+import math
+from collections.abc import Iterable
+
+from judgeloop_common.recipe.tasks import WeightedTask, leaves
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.case import Case, Failed, Grade, Rejected, Row
+from judgeloop_judge.graders.base import Kit
+
+
+class Weighted:
+    def __init__(self, config: WeightedTask, kit: Kit) -> None:
+        self._parts = {name: kit.grader(part) for name, part in config.parts.items()}
+        self._weights = {name: part.weight for name, part in config.parts.items()}
+        self._min = -math.inf if config.min_score is None else config.min_score
+        self._max = math.inf if config.max_score is None else config.max_score
+        self._costly = [
+            name for name, part in config.parts.items() if any(leaf.asks_model for leaf, _ in leaves(part))
+        ]
+        self.fingerprint = {name: part.fingerprint for name, part in self._parts.items()}
+
+    def score_range(self, row: Row) -> tuple[float, float]:
+        return self._range(row, {})
+
+    async def grade(self, case: Case) -> Grade:
+        grades = await self._grade((name for name in self._parts if name not in self._costly), case)
+        score, highest = self._range(case.row, grades)
+        if score != highest:
+            grades |= await self._grade(self._costly, case)
+            score, _ = self._range(case.row, grades)
+        rationale = {name: grade.rationale for name, grade in grades.items() if grade.rationale is not None}
+        return Grade(score, {name: grade.score for name, grade in grades.items()}, rationale or None)
+
+    def _range(self, row: Row, known: dict[str, Grade]) -> tuple[float, float]:
+        """The scores that are still possible, given the parts that are known."""
+        low = high = 0.0
+        for name, part in self._parts.items():
+            ends = (known[name].score,) if name in known else part.score_range(row)
+            if weight := self._weights[name]:
+                low += min(weight * end for end in ends)
+                high += max(weight * end for end in ends)
+        return min(max(low, self._min), self._max), min(max(high, self._min), self._max)
+
+    async def _grade(self, names: Iterable[str], case: Case) -> dict[str, Grade]:
+        """Parts run to their end even if one fails, so that a second try finds their verdicts cached."""
+        asked = {name: self._parts[name].grade(case) for name in names}
+        results = await asyncio.gather(*asked.values(), return_exceptions=True)
+        if errors := [result for result in results if isinstance(result, BaseException)]:
+            raise max(errors, key=_gravity)
+        return {name: r for name, r in zip(asked, results, strict=True) if isinstance(r, Grade)}
+
+
+def _gravity(error: BaseException) -> int:
+    if isinstance(error, Failed):
+        return [pb.FAILURE_NO_VERDICT, pb.FAILURE_UNAVAILABLE, pb.FAILURE_PERMANENT].index(error.failure) + 1
+    return 0 if isinstance(error, Rejected) else 4

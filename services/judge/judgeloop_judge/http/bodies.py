@@ -1,0 +1,124 @@
+"""The bodies of judgeloop's own routes."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.case import Row
+from judgeloop_judge.graders.prompting import as_text
+from judgeloop_judge.http.plumbing import Problem
+from judgeloop_judge.judge import QUEUE_FULL, outcome_name
+from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS
+
+ResponseText = Annotated[str, Field(max_length=MAX_RESPONSE_CHARACTERS)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Message(Body):
+    role: str
+    content: str
+
+
+class Question(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    task: str | None = None
+    """May be left out if the judge has one task."""
+    prompt: str | list[Message] = ""
+    """What the policy was asked."""
+    reference: Any = None
+    """The reference answer, for graders that need one."""
+    extra: dict[str, Any] | None = None
+    """The row's other fields, such as `rubric`."""
+    fresh: bool = False
+    """Ask the model again even if a verdict is cached."""
+
+    def row(self) -> Row:
+        prompt = self.prompt
+        if not isinstance(prompt, str):
+            turns = [turn.content if len(prompt) == 1 else f"{turn.role}: {turn.content}" for turn in prompt]
+            prompt = "\n\n".join(turns)
+        return Row(prompt, None if self.reference is None else as_text(self.reference), self.extra or {})
+
+
+class RewardRequest(Question):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"task": "math", "response": "It is 42.", "reference": "42"}]}
+    )
+
+    response: ResponseText
+    """The text to score."""
+    tokens: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """Its length in the policy's tokens, for the `length` grader."""
+    truncated: bool = False
+    """Generation stopped at the token limit."""
+
+    def responses(self) -> list[pb.Response]:
+        return [pb.Response(text=self.response, tokens=self.tokens, truncated=self.truncated)]
+
+
+class GroupRequest(Question):
+    responses: list[ResponseText] = Field(min_length=1, max_length=MAX_ITEMS)
+    """Answers to the same prompt, which a `listwise` grader compares."""
+
+
+class Usage(Body):
+    calls: int
+    input_tokens: int
+    cached_tokens: int
+    """Part of `input_tokens`."""
+    output_tokens: int
+    cost: float
+
+
+class Verdict(Body):
+    status: Literal["scored", "rejected", "failed", "invalid"]
+    """`rejected` is the sample's own fault. `invalid` is an item of a batch that would get a 422 alone."""
+    score: float | None = None
+    """Only when scored or rejected."""
+    components: dict[str, float] | None = None
+    rationale: Any = None
+    reason: str | None = None
+    """Why it was not scored."""
+    failure: Literal["unavailable", "no_verdict", "permanent"] | None = None
+    """Asking again can help unless it is `permanent`."""
+    usage: Usage | None = None
+
+
+class Verdicts(Body):
+    results: list[Verdict]
+    """In the order of the request."""
+
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    401: {"model": Problem, "description": "The service has a token, and the request lacks it"},
+    413: {"model": Problem, "description": "The body is too large"},
+    422: {"model": Problem, "description": "The request is wrong"},
+    429: {"model": Verdict, "description": "The queue is full"},
+    503: {"model": Verdict, "description": "The judgement failed, so there is no score"},
+}
+
+
+def verdict_json(verdict: pb.Verdict) -> dict[str, Any]:
+    fields: dict[str, Any] = {"status": outcome_name(verdict)}
+    if verdict.outcome == pb.OUTCOME_FAILED:
+        fields["failure"] = pb.Failure.Name(verdict.failure).removeprefix("FAILURE_").lower()
+    else:
+        fields["score"] = verdict.score
+    if verdict.outcome == pb.OUTCOME_SCORED:
+        fields["components"] = dict(sorted(verdict.components.items()))
+        fields["rationale"] = json.loads(verdict.rationale_json or "null")
+    else:
+        fields["reason"] = verdict.reason
+    return fields | {"usage": {name: getattr(verdict.usage, name) for name in Usage.model_fields}}
+
+
+def failure_reply(verdict: pb.Verdict) -> JSONResponse:
+    headers = {"Retry-After": "2"} if verdict.failure == pb.FAILURE_UNAVAILABLE else {}
+    return JSONResponse(verdict_json(verdict), 429 if verdict.reason == QUEUE_FULL else 503, headers)

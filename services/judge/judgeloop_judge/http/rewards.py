@@ -1,0 +1,73 @@
+"""judgeloop's own routes."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+from pydantic import Field, SkipValidation, ValidationError
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.case import Group
+from judgeloop_judge.http import bodies
+from judgeloop_judge.http.plumbing import RewardRoute, describe
+from judgeloop_judge.judge import Judge
+from judgeloop_judge.untrusted import MAX_ITEMS
+
+
+class BatchRequest(bodies.Body):
+    # Each item is validated on its own, so that a wrong one does not cost the others their verdicts.
+    items: Annotated[list[SkipValidation[bodies.RewardRequest]], Field(max_length=MAX_ITEMS)]
+
+
+class TaskInfo(bodies.Body):
+    name: str
+    grader_hash: str
+    """Changes whenever the same response could get another score."""
+    needs_group: bool
+    """The grader compares responses, so they must come together to /v1/reward/group."""
+    mask_rejected: bool
+
+
+def reward_routes(judge: Judge) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["rewards"], route_class=RewardRoute)
+
+    async def score(request: bodies.RewardRequest) -> pb.Verdict:
+        group = Group(request.row(), request.responses(), request.fresh)
+        return (await judge.score_group(request.task, group))[0]
+
+    async def score_item(item: Any) -> dict[str, Any]:
+        try:
+            return bodies.verdict_json(await score(bodies.RewardRequest.model_validate(item)))
+        except ValidationError as error:
+            return {"status": "invalid", "reason": describe(error.errors())}
+        except InputError as error:
+            return {"status": "invalid", "reason": str(error)}
+
+    @router.post("/reward", response_model=bodies.Verdict, responses=bodies.ERRORS)
+    async def reward(request: bodies.RewardRequest) -> JSONResponse:
+        """Score one response."""
+        verdict = await score(request)
+        if verdict.outcome == pb.OUTCOME_FAILED:
+            return bodies.failure_reply(verdict)
+        return JSONResponse(bodies.verdict_json(verdict))
+
+    @router.post("/reward/batch", response_model=bodies.Verdicts, responses=bodies.ERRORS)
+    async def reward_batch(request: BatchRequest) -> JSONResponse:
+        """Score unrelated responses. The reply is a 200 with a status for each."""
+        return JSONResponse({"results": await asyncio.gather(*map(score_item, request.items))})
+
+    @router.post("/reward/group", response_model=bodies.Verdicts, responses=bodies.ERRORS)
+    async def reward_group(request: bodies.GroupRequest) -> JSONResponse:
+        """Score several answers to one prompt. The reply is a 200 with a status for each."""
+        group = Group(request.row(), [pb.Response(text=text) for text in request.responses], request.fresh)
+        verdicts = await judge.score_group(request.task, group)
+        return JSONResponse({"results": [bodies.verdict_json(verdict) for verdict in verdicts]})
+
+    @router.get("/tasks")
+    async def tasks() -> list[TaskInfo]:
+        """The tasks that this judge serves."""
+        return [TaskInfo.model_validate(task.info, from_attributes=True) for task in judge.tasks.values()]
+
+    return router

@@ -1,0 +1,139 @@
+"""A backend as one grader sees it: nothing is asked twice, and every token is accounted for."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+from judgeloop_common.recipe.backends import BackendConfig, Prices
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.backends.base import Backend, Call, Estimator, Query, Writer
+from judgeloop_judge.cache import VerdictCache
+from judgeloop_judge.case import Case, Failed, add_usage
+from judgeloop_judge.metrics import Metrics
+
+
+def digest(value: Any) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).digest()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The settings that a grader inherits from those around it, or sets for itself."""
+
+    task: str
+    backend: BackendConfig
+    timeout_seconds: float
+    deadline_seconds: float
+    max_retries: int
+    max_output_tokens: int
+
+
+class Wallet:
+    """What the service has spent."""
+
+    def __init__(self, cap: float | None, metrics: Metrics) -> None:
+        self._cap = cap
+        self._metrics = metrics
+        self._spent = 0.0
+
+    def authorize(self) -> None:
+        if self._cap is not None and self._spent >= self._cap:
+            raise Failed(
+                pb.FAILURE_PERMANENT,
+                f"The judge has spent {self._spent:.4g}, which reaches judge.max_cost ({self._cap:g}).",
+            )
+
+    def charge(self, task: str, usage: pb.Usage, prices: Prices | None) -> None:
+        """Also fills in `usage.cost`."""
+        tokens = {"input": usage.input_tokens, "cached": usage.cached_tokens, "output": usage.output_tokens}
+        for kind, count in tokens.items():
+            self._metrics.tokens.labels(task, kind).inc(count)
+        usage.cost = prices.cost(*tokens.values()) if prices else 0
+        self._metrics.cost.labels(task).inc(usage.cost)
+        self._spent += usage.cost
+
+
+@dataclass
+class _Flight:
+    """One search for a verdict, and how many cases wait for it."""
+
+    task: asyncio.Task[Any]
+    unclaimed: pb.Usage = field(default_factory=pb.Usage)
+    waiters: int = 0
+
+
+class Model:
+    def __init__(
+        self, backend: Backend, terms: Terms, cache: VerdictCache, wallet: Wallet, metrics: Metrics
+    ) -> None:
+        self.identity = backend.identity
+        self.writes = isinstance(backend, Writer)
+        self._backend = backend
+        self._terms = terms
+        self._cache = cache
+        self._wallet = wallet
+        self._metrics = metrics
+        self._flights: dict[object, _Flight] = {}
+
+    async def write(self, query: Query, case: Case) -> Any:
+        """A verdict that conforms to the query's schema."""
+        return await self._ask(vars(query), case, partial(cast(Writer, self._backend).write, query))
+
+    async def estimate(self, questions: Sequence[str], case: Case) -> list[float]:
+        """For each question, the probability of "yes". For a model that does not write."""
+        backend = cast(Estimator, self._backend)
+        return list(await self._ask(questions, case, partial(backend.estimate, questions)))
+
+    async def _ask(self, question: Any, case: Case, send: Callable[[Call], Awaitable[Any]]) -> Any:
+        key = None if case.group.fresh else digest([self.identity, question])
+        flight_key = key or object()
+        if flight := self._flights.get(flight_key):
+            self._metrics.reused.labels(self._terms.task, "merged").inc()
+        else:
+            usage = pb.Usage()
+            flight = _Flight(asyncio.create_task(self._fetch(key, send, usage)), usage)
+            self._flights[flight_key] = flight
+        flight.waiters += 1
+        try:
+            await asyncio.wait([flight.task])  # unlike awaiting the task, this never cancels it
+            return flight.task.result()
+        finally:
+            add_usage(case.usage, flight.unclaimed)
+            flight.unclaimed.Clear()
+            flight.waiters -= 1
+            if not flight.waiters:
+                del self._flights[flight_key]
+                flight.task.cancel()
+
+    async def _fetch(self, key: bytes | None, send: Callable[[Call], Awaitable[Any]], total: pb.Usage) -> Any:
+        terms = self._terms
+        if key and (cached := await self._cache.get(key)) is not None:
+            self._metrics.reused.labels(terms.task, "cache").inc()
+            return cached
+
+        def charge(usage: pb.Usage) -> None:
+            self._wallet.charge(terms.task, usage, getattr(terms.backend, "prices", None))
+            add_usage(total, usage)
+
+        call = Call(
+            terms.task,
+            terms.timeout_seconds,
+            asyncio.get_running_loop().time() + terms.deadline_seconds,
+            terms.max_retries,
+            terms.max_output_tokens,
+            self._wallet.authorize,
+            charge,
+        )
+        try:
+            async with asyncio.timeout_at(call.deadline):
+                verdict = await send(call)
+        except TimeoutError:
+            late = f"No verdict within judge.deadline_seconds ({terms.deadline_seconds:g} s)."
+            raise Failed(pb.FAILURE_UNAVAILABLE, late) from None
+        if key:
+            self._cache.put(key, verdict)
+        return verdict

@@ -1,0 +1,44 @@
+"""The judge as a service: HTTP and gRPC in front of one `Judge`."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.serving import Server
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_common.v1 import judge_pb2_grpc
+from judgeloop_judge.http.rewards import reward_routes
+from judgeloop_judge.judge import Judge
+
+
+class _Servicer(judge_pb2_grpc.JudgeServiceServicer):
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+
+    async def ListTasks(self, request: pb.ListTasksRequest, context: Any) -> pb.ListTasksResponse:
+        return pb.ListTasksResponse(tasks=[task.info for task in self._judge.tasks.values()])
+
+    async def Score(self, request: pb.ScoreRequest, context: Any) -> pb.ScoreResponse:
+        try:
+            return pb.ScoreResponse(verdicts=await self._judge.score(request))
+        except InputError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            raise
+
+
+async def serve(config: JudgeConfig, announce: Path | None = None) -> None:
+    """Serve until cancelled."""
+    server = Server("judge", config, pb.DESCRIPTOR)
+    judge = Judge(config, server.registry)
+    judge_pb2_grpc.add_JudgeServiceServicer_to_server(_Servicer(judge), server.grpc)
+    server.app.include_router(reward_routes(judge))
+    # The ports open before the models load, and close before they stop, so that calls can drain.
+    async with AsyncExitStack() as models, server.listening(announce):
+        await models.enter_async_context(judge.running())
+        await server.set_ready()
+        await asyncio.Event().wait()

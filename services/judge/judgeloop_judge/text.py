@@ -1,0 +1,58 @@
+"""Reading a policy's text, which may be hostile or degenerate. Everything here takes linear time."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+
+# What chat templates use to end a turn or the thinking. A server would read them as its own tokens.
+_CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?(?:think|s|(?:start|end)_of_turn)>)|\[(?=/?INST\])")
+
+
+def select(text: str, read: str) -> str:
+    """The part of a response that a grader's `read` setting names."""
+    if read == "all":
+        return text
+    if read == "answer":
+        return after_thinking(text)
+    return tagged(text, read[1:-1]) or ""
+
+
+def after_thinking(text: str) -> str:
+    """Thinking that never ends has no answer. The opening tag may be missing, having been in the prompt."""
+    if end := re.search("</think>", text, re.IGNORECASE):
+        return text[end.end() :].strip()
+    return "" if text.lstrip()[:7].lower() == "<think>" else text.strip()
+
+
+def blocks(text: str, tag: str) -> Iterator[tuple[str, str]]:
+    """The attributes and the text of each complete pair of tags, in any letter case."""
+    opening = None
+    for found in re.finditer(rf"<(/?){re.escape(tag)}(\s[^<>]*)?>", text, re.IGNORECASE):
+        if not found[1]:
+            opening = found  # an earlier one was only a mention
+        elif opening:
+            yield opening[2] or "", text[opening.end() : found.start()].strip()
+            opening = None
+
+
+def tagged(text: str, tag: str) -> str | None:
+    """The text in the last complete pair of tags. An earlier pair is a draft."""
+    pairs = list(blocks(text, tag))
+    return pairs[-1][1] if pairs else None
+
+
+def estimate_tokens(text: str) -> int:
+    return max(len(text.split()), math.ceil(len(text) / 4))
+
+
+def defuse(text: str) -> str:
+    """Break each control token with a zero-width space, which leaves it readable as text."""
+    return _CONTROL_TOKEN.sub("\\g<0>\u200b", text)
+
+
+def fence(name: str, text: str) -> str:
+    """`text` between tags that hold its hash, which it cannot contain and therefore cannot close."""
+    text = defuse(text)
+    tag = f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return f"<{tag}>\n{text}\n</{tag}>"

@@ -1,0 +1,237 @@
+"""A model provider on loopback that speaks the Chat Completions and Responses APIs, and their faults.
+
+    with Provider(latency=2.0) as provider:
+        ...  # backend: {url: provider.url, model: any}
+
+It checks requests as strictly as Azure does. Its default verdict fits the request's schema and depends
+only on the last message. `script` holds replies to give first, and `reply` decides all the others.
+"""
+
+import asyncio
+import hashlib
+import inspect
+import json
+import random
+import re
+import socket
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+_ROUTE = re.compile(r"(/v1|/openai)/responses$|(/v1|/openai/deployments/[^/]+)/chat/completions$")
+_UNSUPPORTED_KEYWORDS = {"minimum", "maximum", "pattern", "format", "minItems", "maxItems", "maxLength"}
+
+
+@dataclass
+class Request:
+    path: str
+    query: dict
+    headers: dict
+    body: dict
+
+    @property
+    def chat(self):
+        return self.path.endswith("/chat/completions")
+
+    @property
+    def messages(self):
+        """The text of each message."""
+        contents = [message["content"] for message in self.body["messages" if self.chat else "input"]]
+        return [c if isinstance(c, str) else "".join(part["text"] for part in c) for c in contents]
+
+    @property
+    def text(self):
+        return self.messages[-1]
+
+    @property
+    def format(self):
+        return self.body["response_format"]["json_schema"] if self.chat else self.body["text"]["format"]
+
+    @property
+    def schema(self):
+        return self.format["schema"]
+
+    def verdict(self):
+        """A valid verdict that depends only on the last message."""
+        return _invent(self.schema, self.schema, random.Random(hashlib.sha256(self.text.encode()).digest()))
+
+
+@dataclass
+class Reply:
+    """A dict is sent as JSON and a string as HTML. `manner` may be "silence", "drip" or "cut"."""
+
+    status: int = 200
+    body: dict | str = ""
+    headers: dict = field(default_factory=dict)
+    manner: str = "whole"
+
+
+def error(status, message, headers=None, **fields):
+    return Reply(status, {"error": {"message": message, **fields}}, headers or {})
+
+
+def completion(request, content=None, **fragment):
+    """A 200 that says `content` (a verdict, or raw text), with `fragment` in place of its own fields."""
+    text = content if isinstance(content, str) else json.dumps(content or request.verdict())
+    read, written = sum(map(len, request.messages)) // 4, len(text) // 4
+    if request.chat:
+        message = {"role": "assistant", "content": text, "refusal": None}
+        body = {
+            "object": "chat.completion",
+            "choices": [{"index": 0, "finish_reason": "stop", "message": message}],
+            "usage": {"prompt_tokens": read, "completion_tokens": written, "prompt_tokens_details": None},
+        }
+    else:
+        message = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+        body = {
+            "object": "response",
+            "status": "completed",
+            "error": None,
+            "incomplete_details": None,
+            "output": [{"type": "reasoning", "id": "rs_1", "summary": []}, message],
+            "usage": {"input_tokens": read, "output_tokens": written, "input_tokens_details": {}},
+        }
+    body["usage"]["total_tokens"] = read + written
+    return Reply(200, {"id": "reply_1", "model": request.body["model"], "created": 0} | body | fragment)
+
+
+class Provider:
+    """Every attribute may be changed while it runs.
+
+    `reply(request)`, plain or async, returns a `Reply`, a verdict, raw text, or None for the default.
+    `latency` is seconds, or a function of the request. `requests_per_second` is a quota in windows of a
+    second, and `max_in_flight` one on concurrency. With `record` off, `requests` stays empty.
+    """
+
+    def __init__(
+        self, latency=0.0, *, reply=None, key=None, requests_per_second=None, max_in_flight=None, record=True
+    ):
+        self.latency, self.reply, self.key, self.record = latency, reply, key, record
+        self.requests_per_second, self.max_in_flight = requests_per_second, max_in_flight
+        self.script = deque()
+        self.requests = []
+        self.calls = self.refused = self.abandoned = self.in_flight = self.peak_in_flight = 0
+        self._window, self._in_window = 0, 0
+
+    def __enter__(self):
+        listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        self.root = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.url = f"{self.root}/v1"
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._run(self._start(listener))
+        return self
+
+    def __exit__(self, *_):
+        self._run(self._runner.cleanup())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    async def _start(self, listener):
+        app = web.Application(client_max_size=2**26)
+        app.router.add_post("/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=4096).start()
+
+    async def _handle(self, http):
+        headers = {name.lower(): value for name, value in http.headers.items()}
+        request = Request(http.path, dict(http.query), headers, await http.json())
+        self.calls += 1
+        if self.record:
+            self.requests.append(request)
+        if refusal := self._check(request) or self._throttle():
+            return await _send(http, refusal)
+        self.in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        try:
+            reply = self.script.popleft() if self.script else self.reply
+            await asyncio.sleep(self.latency(request) if callable(self.latency) else self.latency)
+            reply = reply(request) if callable(reply) else reply
+            reply = await reply if inspect.isawaitable(reply) else reply
+            return await _send(http, reply if isinstance(reply, Reply) else completion(request, reply))
+        except asyncio.CancelledError:
+            self.abandoned += 1
+            raise
+        finally:
+            self.in_flight -= 1
+
+    def _check(self, request):
+        dated = "/openai/" in request.path and "/v1/" not in request.path
+        if not _ROUTE.search(request.path) or (dated and "api-version" not in request.query):
+            return error(404, "Resource not found", code="404")
+        if not dated and request.query.get("api-version", "v")[0].isdigit():
+            return error(400, "API version not supported", code="BadRequest")
+        offered = request.headers.get("api-key") or request.headers.get("authorization", "")[len("Bearer ") :]
+        if self.key and offered != self.key:
+            return error(401, f"Incorrect API key provided: {offered}", code="invalid_api_key")
+        if "max_tokens" in request.body:
+            return error(400, "Use max_completion_tokens", param="max_tokens", code="unsupported_parameter")
+        if request.body.get("max_output_tokens", 16) < 16:
+            return error(400, "Below 16", param="max_output_tokens", code="integer_below_min_value")
+        if not request.format["strict"] or not 0 < _count_properties(request.schema) <= 100:
+            return error(400, "Invalid schema", param="text.format.schema", code="invalid_json_schema")
+        return None
+
+    def _throttle(self):
+        now = time.monotonic()
+        if int(now) != self._window:
+            self._window, self._in_window = int(now), 0
+        if self.requests_per_second and self._in_window >= self.requests_per_second:
+            headers = {"retry-after-ms": str(int((self._window + 1 - now) * 1000) + 1), "retry-after": "1"}
+        elif self.max_in_flight and self.in_flight >= self.max_in_flight:
+            headers = {}
+        else:
+            self._in_window += 1
+            return None
+        self.refused += 1
+        return error(429, "Rate limit reached", headers, type="requests", code="rate_limit_exceeded")
+
+
+async def _send(http, reply):
+    is_json = isinstance(reply.body, dict)
+    data = (json.dumps(reply.body) if is_json else reply.body).encode()
+    headers = {"content-type": "application/json" if is_json else "text/html"} | reply.headers
+    if reply.manner == "whole":
+        return web.Response(status=reply.status, body=data, headers=headers)
+    if reply.manner == "silence":
+        await asyncio.Event().wait()
+    response = web.StreamResponse(status=reply.status, headers=headers | {"content-length": str(len(data))})
+    await response.prepare(http)
+    if reply.manner == "cut":
+        await response.write(data[: len(data) // 2])
+        http.transport.close()
+        return response
+    for byte in data:
+        await response.write(bytes([byte]))
+        await asyncio.sleep(0.05)
+    return response
+
+
+def _invent(schema, root, rng):
+    if "$ref" in schema:
+        schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
+    if "enum" in schema:
+        return rng.choice(schema["enum"])
+    if schema["type"] == "object":
+        return {name: _invent(part, root, rng) for name, part in schema["properties"].items()}
+    return "It reads that way."
+
+
+def _count_properties(schema):
+    """Far too many if the schema is not strict."""
+    parts = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values()]
+    loose = schema.get("type") == "object" and (
+        schema.get("additionalProperties") is not False or schema["required"] != list(schema["properties"])
+    )
+    if loose or _UNSUPPORTED_KEYWORDS & schema.keys():
+        return 1000
+    return len(schema.get("properties", {})) + sum(map(_count_properties, parts))
