@@ -1,6 +1,15 @@
-"""gRPC settings that servers and clients must agree on."""
+"""gRPC settings and error codes that servers and clients must agree on."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
 
 MAX_MESSAGE_BYTES = 256 * 2**20
+STARTING = "The service is starting."
 
 _BOTH_SIDES = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -28,3 +37,16 @@ CHANNEL_OPTIONS = [
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@asynccontextmanager
+async def errors_as_status(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
+    """End the call with the status that the client turns back into the same kind of error."""
+    try:
+        yield
+    except InputError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except UnavailableError as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    except JudgeloopError as error:
+        await context.abort(grpc.StatusCode.INTERNAL, str(error))

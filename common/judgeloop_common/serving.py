@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -23,8 +24,8 @@ from judgeloop_common.announcement import Announcement
 from judgeloop_common.auth import TOKEN_VARIABLE, environment_token, is_authorized, refuse_open_door
 from judgeloop_common.errors import InputError
 from judgeloop_common.gpu import GpuCollector
-from judgeloop_common.recipe.base import Listener
-from judgeloop_common.rpc import SERVER_OPTIONS, join_address
+from judgeloop_common.recipe.base import ANY_PORT_VARIABLE, Listener
+from judgeloop_common.rpc import SERVER_OPTIONS, STARTING, join_address
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,6 @@ DEFAULT_HTTP_PORTS = {"judge": 6010, "rollout": 6020, "trainer": 6030}
 _OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _DRAIN_SECONDS = 3
 _NO_TOKEN = f"This route needs the header `Authorization: Bearer` with the service's {TOKEN_VARIABLE}."
-_STARTING = "The service is starting."
 
 
 class Server:
@@ -102,7 +102,11 @@ class Server:
             if announce:
                 announce.unlink(missing_ok=True)
             http.should_exit = True
-            await asyncio.gather(self.grpc.stop(_DRAIN_SECONDS), serving)
+            await asyncio.gather(self.drain(), serving)
+
+    async def drain(self) -> None:
+        """Take no more gRPC calls, and give those in flight a moment to end."""
+        await self.grpc.stop(_DRAIN_SECONDS)
 
     async def set_ready(self, ready: bool = True) -> None:
         self.ready = ready
@@ -112,7 +116,8 @@ class Server:
 
     def _bind(self) -> socket.socket:
         listener = self._listener
-        http_port = DEFAULT_HTTP_PORTS[self.name] if listener.http_port is None else listener.http_port
+        default = 0 if os.environ.get(ANY_PORT_VARIABLE) else DEFAULT_HTTP_PORTS[self.name]
+        http_port = default if listener.http_port is None else listener.http_port
         grpc_port = listener.grpc_port
         if grpc_port is None:
             grpc_port = http_port + 1000 if 0 < http_port <= 64535 else 0
@@ -160,7 +165,7 @@ class Server:
                     handler = JSONResponse({"detail": _NO_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
                 elif not self.ready:
                     handler = JSONResponse(
-                        {"status": "failed", "reason": _STARTING}, 503, {"Retry-After": "2"}
+                        {"status": "failed", "reason": STARTING}, 503, {"Retry-After": "2"}
                     )
             await handler(scope, receive, send)
 
@@ -171,7 +176,7 @@ class Server:
         if service != health.SERVICE_NAME and not is_authorized(header, self._token):
             return grpc.StatusCode.UNAUTHENTICATED, _NO_TOKEN
         if service in self._services and not self.ready:
-            return grpc.StatusCode.UNAVAILABLE, _STARTING
+            return grpc.StatusCode.UNAVAILABLE, STARTING
         return None
 
 

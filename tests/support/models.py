@@ -58,7 +58,7 @@ def save_tiny_model(folder, architecture="llama", **changes):
     return folder
 
 
-def save_random_adapter(model_folder, folder, seed=1, rank=8):
+def save_random_adapter(model_folder, folder, seed=1, rank=8, layers=None):
     """Write a PEFT adapter that really changes the model, and return the folder."""
     import torch
     from peft import LoraConfig, get_peft_model
@@ -66,7 +66,7 @@ def save_random_adapter(model_folder, folder, seed=1, rank=8):
 
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     torch.manual_seed(seed)
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    targets = layers or ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
     adapted = get_peft_model(model, LoraConfig(r=rank, lora_alpha=32, target_modules=targets))
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:

@@ -6,6 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+ANY_PORT_VARIABLE = "JUDGELOOP_ANY_PORT"
+"""Set by a command for the services that it starts: a port that the recipe leaves out is any free one."""
+
 
 class LocatedText(str):
     """A string that remembers the folder of the file it came from, in case it is a path."""

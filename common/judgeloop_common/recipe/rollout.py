@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from judgeloop_common.recipe.base import Listener, RecipePath, Share
 from judgeloop_common.recipe.vllm import VllmLaunch
@@ -22,7 +22,7 @@ class RolloutConfig(Listener):
     """`vllm` is for GPUs. `embedded` runs transformers inside the service, for laptops and tests."""
     max_new_tokens: PositiveInt = 256
     """The longest answer."""
-    temperature: PositiveFloat = 1.0
+    temperature: float = Field(1.0, ge=0.01)
     """The sampling temperature. The learner applies it too."""
     top_p: Share = 1.0
     """Sample from the likeliest tokens that hold this much probability. The learner applies it too."""

@@ -1,5 +1,7 @@
 """The recipe's top level. A service that needs less of it accepts a recipe that has less."""
 
+import os
+
 from judgeloop_common.recipe.algorithm import AlgorithmConfig
 from judgeloop_common.recipe.base import Listener, RecipePath, Section
 from judgeloop_common.recipe.data import DataConfig
@@ -29,6 +31,11 @@ class JudgeRecipe(Section):
     """Where metrics go besides metrics.jsonl and Prometheus."""
     trainer: Listener = Listener()
     """Where the trainer serves status, control and metrics."""
+
+    @property
+    def judge_address(self) -> str | None:
+        """The judge that the user runs, if there is one. REWARD_URL is ABForge's name for it."""
+        return self.judge.url or os.environ.get("REWARD_URL") or None
 
 
 class RolloutRecipe(JudgeRecipe):

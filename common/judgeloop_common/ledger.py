@@ -1,0 +1,68 @@
+"""The idle ledger: every second of a worker is compute, or idle with a cause."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+COMPUTE = "compute"
+STARTUP = "startup"
+WAITING = "waiting"
+"""Holds a wait whose cause is known only when it ends, until `settle` shares it out."""
+
+
+class Ledger(Collector):
+    """One account is always open, so the accounts add up to the wall clock."""
+
+    def __init__(
+        self, prefix: str, causes: Iterable[str], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.activity = STARTUP
+        self._prefix = prefix
+        self._clock = clock
+        self._since = clock()
+        self._seconds = dict.fromkeys((COMPUTE, STARTUP, *causes, WAITING), 0.0)
+
+    def switch(self, activity: str) -> None:
+        now = self._clock()
+        self._seconds[self.activity] += now - self._since
+        self.activity, self._since = activity, now
+
+    @contextmanager
+    def during(self, activity: str) -> Iterator[None]:
+        before = self.activity
+        self.switch(activity)
+        try:
+            yield
+        finally:
+            self.switch(before)
+
+    def settle(self, weights: Mapping[str, float]) -> None:
+        """Charge the time spent `WAITING` to causes, in proportion to their weights."""
+        self.switch(self.activity)
+        total = sum(weights.values())
+        if total > 0:
+            for cause, weight in weights.items():
+                self._seconds[cause] += self._seconds[WAITING] * weight / total
+            self._seconds[WAITING] = 0.0
+
+    def totals(self) -> tuple[float, dict[str, float]]:
+        """Seconds of compute, and idle seconds by cause. A wait that has not ended is not in them yet."""
+        self.switch(self.activity)
+        idle = {cause: seconds for cause, seconds in self._seconds.items() if cause not in (COMPUTE, WAITING)}
+        return self._seconds[COMPUTE], idle
+
+    def collect(self) -> Iterator[Metric]:
+        compute, by_cause = self.totals()
+        yield CounterMetricFamily(f"{self._prefix}_compute_seconds", "Time spent computing.", compute)
+        idle = CounterMetricFamily(f"{self._prefix}_idle_seconds", "Idle time by cause.", labels=["cause"])
+        for cause, seconds in by_cause.items():
+            idle.add_metric([cause], seconds)
+        yield idle
+        yield GaugeMetricFamily(
+            f"{self._prefix}_waiting_seconds",
+            "The wait in progress, which is charged to its causes when it ends.",
+            self._seconds[WAITING],
+        )

@@ -1,0 +1,105 @@
+"""The embedded engine's loop: groups join and leave a batch that one thread steps."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from judgeloop_common.errors import InputError, JudgeloopError, summarize
+from judgeloop_common.pretrained import context_length, load_causal_lm, sharing_obstacle
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_rollout.engines import GroupRequest, Sample
+from judgeloop_rollout.engines.embedded.decoders import BatchedDecoder, PlainDecoder
+from judgeloop_rollout.engines.embedded.group import Group
+from judgeloop_rollout.engines.embedded.lora import LoraHooks, LoraWeights
+
+log = logging.getLogger(__name__)
+
+_PREFILL_TOKENS = 2048  # new prompts join a step until they hold this many tokens
+
+
+class EmbeddedEngine:
+    def __init__(self, config: ModelConfig) -> None:
+        self.model = load_causal_lm(
+            config.name, dtype=config.dtype, device=config.device, trust_remote_code=config.trust_remote_code
+        )
+        self.context_length = context_length(self.model.config)
+        self._hooks = LoraHooks(self.model)
+        obstacle = sharing_obstacle(self.model)
+        if obstacle:
+            log.warning(
+                "%s cannot share a prompt's cache: %s. Groups are decoded apart.", config.name, obstacle
+            )
+        self._decoder = (PlainDecoder if obstacle else BatchedDecoder)(self.model, self._hooks)
+        self._adapters: dict[str | None, LoraWeights] = {None: {}}
+        self._waiting: deque[Group] = deque()
+        self._arrival = asyncio.Event()
+        self._stepping: asyncio.Task[NoReturn] | None = None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._stepping = asyncio.create_task(self._step_forever())
+        try:
+            yield
+        finally:
+            self._stepping.cancel()
+
+    async def generate(self, request: GroupRequest, adapter: str | None) -> AsyncGenerator[Sample]:
+        vocabulary = self.model.get_input_embeddings().num_embeddings
+        if max(request.prompt_ids) >= vocabulary:
+            raise InputError(f"Token id {max(request.prompt_ids)} is outside the vocabulary of {vocabulary}.")
+        ended: asyncio.Queue[Sample | Exception] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        group = Group(
+            request, self._adapters[adapter], lambda end: loop.call_soon_threadsafe(ended.put_nowait, end)
+        )
+        self._waiting.append(group)
+        self._arrival.set()
+        try:
+            for _ in request.seeds:
+                sample = await ended.get()
+                if isinstance(sample, Exception):
+                    raise sample
+                yield sample
+        finally:
+            group.cancelled = True
+
+    async def load(self, adapter: str, folder: Path) -> None:
+        self._adapters[adapter] = await asyncio.to_thread(self._hooks.read, folder)
+
+    async def unload(self, adapter: str) -> None:
+        del self._adapters[adapter]
+
+    async def died(self) -> NoReturn:
+        assert self._stepping
+        await asyncio.shield(self._stepping)
+        raise AssertionError("the loop ends only by raising")
+
+    async def _step_forever(self) -> NoReturn:
+        batch: list[Group] = []
+        while True:
+            self._arrival.clear()
+            room = _PREFILL_TOKENS
+            while self._waiting and room > 0:
+                batch.append(self._waiting.popleft())
+                room -= len(batch[-1].request.prompt_ids)
+            batch = [group for group in batch if group.unfinished and not group.cancelled]
+            if batch:
+                await asyncio.to_thread(self._step, batch)
+            elif not self._waiting:
+                await self._arrival.wait()
+
+    @torch.inference_mode()
+    def _step(self, batch: list[Group]) -> None:
+        try:
+            self._decoder.step(batch)
+        except RuntimeError as error:  # such as running out of memory; the next batch may well fit
+            log.exception("The engine dropped its batch")
+            for group in batch:
+                group.cancelled = True
+                group.deliver(JudgeloopError(f"The embedded engine failed: {summarize(error)}"))

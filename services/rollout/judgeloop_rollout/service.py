@@ -1,0 +1,72 @@
+"""Puts the rollout service together: the server, the engine, and the adapters on it."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from pathlib import Path
+
+from judgeloop_common.errors import InputError, require_extra
+from judgeloop_common.recipe import RolloutRecipe
+from judgeloop_common.serving import Server
+from judgeloop_common.v1 import rollout_pb2, rollout_pb2_grpc
+from judgeloop_rollout.adapters import Adapters
+from judgeloop_rollout.engines import Engine
+from judgeloop_rollout.engines.vllm import open_vllm
+from judgeloop_rollout.grpc_front import RolloutFront
+from judgeloop_rollout.metrics import RolloutMetrics
+
+log = logging.getLogger(__name__)
+
+EngineOpener = Callable[[RolloutRecipe], AbstractAsyncContextManager[Engine]]
+
+
+@asynccontextmanager
+async def open_embedded(recipe: RolloutRecipe) -> AsyncIterator[Engine]:
+    require_extra("train", "torch", "The embedded engine")
+    from judgeloop_rollout.engines.embedded.engine import EmbeddedEngine
+
+    engine = await asyncio.to_thread(EmbeddedEngine, recipe.model)
+    async with engine.running():
+        yield engine
+
+
+ENGINES: dict[str, EngineOpener] = {"embedded": open_embedded, "vllm": open_vllm}
+
+
+async def serve(
+    recipe: RolloutRecipe, announce: Path | None = None, open_engine: EngineOpener | None = None
+) -> None:
+    """Serve until cancelled, or until the engine dies."""
+    server = Server("rollout", recipe.rollout, rollout_pb2.DESCRIPTOR)
+    front = RolloutFront(recipe, RolloutMetrics(server.registry))
+    rollout_pb2_grpc.add_RolloutServiceServicer_to_server(front, server.grpc)
+    open_engine = open_engine or ENGINES[recipe.rollout.engine]
+    with _adapter_folder(recipe.rollout.adapter_dir) as folder:
+        async with (
+            server.listening(announce),
+            open_engine(recipe) as engine,
+            aclosing(Adapters(engine, Path(folder))) as adapters,
+        ):
+            front.attach(engine, adapters)
+            await server.set_ready()
+            log.info("The %s engine serves %s", recipe.rollout.engine, recipe.model.name)
+            try:
+                await engine.died()
+            finally:
+                await server.drain()  # while the engine can still answer
+
+
+def _adapter_folder(parent: Path | None) -> tempfile.TemporaryDirectory[str]:
+    try:
+        if parent is not None:
+            parent.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(
+            prefix="judgeloop-adapters-", dir=parent, ignore_cleanup_errors=True
+        )
+    except OSError as error:
+        raise InputError(f"rollout.adapter_dir: cannot write to {parent}: {error.strerror}.") from None
+    if parent is not None:
+        Path(folder.name).chmod(0o755)  # an attached server may run as another user
+    return folder

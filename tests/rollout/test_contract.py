@@ -1,0 +1,196 @@
+"""What a trainer relies on, on both engines, through gRPC."""
+
+import asyncio
+import json
+import uuid
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+import torch
+
+from judgeloop_client.rollout_rpc import MissingPolicyError, RolloutRpc
+from judgeloop_common.errors import InputError
+from judgeloop_common.v1 import rollout_pb2 as pb
+from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
+from tests.support.models import VOCAB_SIZE
+from tests.support.reference import load_reference, reference_logprobs
+from tests.support.services import scrape, wait_for
+
+PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, 300).tolist()  # longer than vLLM's cache block
+
+
+@pytest.fixture
+async def rollout(service):
+    client = RolloutRpc(service.url)
+    yield client
+    await client.close()
+
+
+def request(**changes):
+    fields = {"prompt_ids": PROMPT, "seeds": [10, 20, 30, 40], "max_new_tokens": 24, "temperature": 1}
+    return pb.GenerateRequest(**fields | changes)
+
+
+async def generate(rollout, **changes):
+    return [sample async for sample in rollout.generate(request(**changes), timeout=120)]
+
+
+async def publish(rollout, adapter, version=1, lineage=None, **config_changes):
+    policy = pb.Policy(lineage=lineage or uuid.uuid4().hex, version=version)
+    config = json.loads((adapter / "adapter_config.json").read_text()) | config_changes
+    await rollout.load_policy(
+        policy, json.dumps(config), (adapter / "adapter_model.safetensors").read_bytes()
+    )
+    return policy
+
+
+@torch.no_grad()
+def gap(model, samples, prompt=PROMPT, **sampling):
+    expected = reference_logprobs(model, prompt, [list(sample.token_ids) for sample in samples], **sampling)
+    found = [logprob for sample in samples for logprob in sample.logprobs]
+    return (torch.cat(expected) - torch.tensor(found)).abs().mean().item()
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 1}, {"temperature": 0.7}, {"top_p": 0.6}], ids=str)
+async def test_logprobs_are_those_of_the_distribution_sampled(rollout, tiny_model, adapters, sampling):
+    policy = await publish(rollout, adapters[0])
+    samples = await generate(rollout, min_policy=policy, **sampling)
+    assert sorted(sample.index for sample in samples) == [0, 1, 2, 3]
+    assert all(sample.policy == policy and len(sample.token_ids) == 24 for sample in samples)
+    assert gap(load_reference(tiny_model, adapters[0]), samples, **sampling) < 1e-3
+    assert gap(load_reference(tiny_model), samples, **sampling) > 0.05
+
+
+async def test_a_sample_ends_with_any_stop_token_and_is_streamed_then(rollout):
+    stops = list(range(0, VOCAB_SIZE, 30))
+    samples = await generate(rollout, seeds=range(12), stop_token_ids=stops, max_new_tokens=40)
+    for sample in samples:
+        assert len(sample.logprobs) == len(sample.token_ids)
+        assert not set(sample.token_ids[:-1]) & set(stops)
+        assert sample.truncated == (sample.token_ids[-1] not in stops)
+        assert not sample.truncated or len(sample.token_ids) == 40
+    assert {sample.truncated for sample in samples} == {True, False}
+    assert len(samples[0].token_ids) < len(samples[-1].token_ids)
+
+
+async def test_a_seed_decides_its_sample_whatever_else_is_in_the_batch(rollout):
+    alone = await generate(rollout, seeds=[7])
+    together, _ = await asyncio.gather(
+        generate(rollout, seeds=[6, 7, 8]), generate(rollout, prompt_ids=[5, 6])
+    )
+    tokens = {sample.index: tuple(sample.token_ids) for sample in together}
+    assert tokens[1] == tuple(alone[0].token_ids)
+    assert len(set(tokens.values())) == 3
+
+
+async def test_temperature_zero_is_greedy(rollout):
+    assert len({tuple(sample.token_ids) for sample in await generate(rollout, temperature=0)}) == 1
+
+
+async def test_swaps_under_load_drop_nothing_and_each_sample_matches_its_stamp(
+    rollout, service, tiny_model, adapters
+):
+    lineage, samples, swapping = uuid.uuid4().hex, [], True
+    await publish(rollout, adapters[0], 0, lineage)
+
+    async def keep_generating(worker):
+        while swapping:
+            group = await generate(
+                rollout, seeds=[len(samples) * 10 + worker, worker], max_new_tokens=30 + 25 * worker
+            )
+            assert len(group) == 2
+            samples.extend(group)
+
+    workers = [asyncio.create_task(keep_generating(worker)) for worker in range(4)]
+    for version in range(1, 13):
+        seen = len(samples)
+        await publish(rollout, adapters[version % 2], version, lineage)
+        while len(samples) == seen:
+            assert not any(worker.done() for worker in workers), [
+                worker.exception() for worker in workers if worker.done()
+            ]
+            await asyncio.sleep(0.005)
+    swapping = False
+    await asyncio.gather(*workers)
+
+    versions = [sample.policy.version for sample in samples]
+    assert len(set(versions)) > 4
+    assert versions != sorted(versions), "no sample was in flight across a swap"
+    for parity, adapter in enumerate(adapters):
+        stamped = [sample for sample in samples if sample.policy.version % 2 == parity]
+        assert gap(load_reference(tiny_model, adapter), stamped) < 1e-3
+    wait_for(lambda: scrape(service.url)["judgeloop_rollout_loaded_adapters"] == 1)
+    wait_for(lambda: len(list(service.log.parent.glob("adapters/*/*"))) == 1)
+
+
+async def test_a_version_number_that_comes_back_does_not_serve_the_old_prefix_cache(
+    rollout, tiny_model, adapters
+):
+    for adapter in adapters:
+        policy = await publish(rollout, adapter, version=3)
+        assert gap(load_reference(tiny_model, adapter), await generate(rollout, min_policy=policy)) < 1e-3
+
+
+async def test_a_replica_says_when_it_lacks_the_policy_and_never_goes_back(rollout, adapters):
+    policy = await publish(rollout, adapters[0], version=5)
+    await publish(rollout, adapters[1], version=4, lineage=policy.lineage)
+    assert (await rollout.get_engine()).policy == policy
+    for wanted in (pb.Policy(lineage=policy.lineage, version=6), pb.Policy(lineage="another", version=0)):
+        with pytest.raises(MissingPolicyError):
+            await generate(rollout, min_policy=wanted)
+
+
+async def test_the_end_of_the_context_truncates(rollout):
+    (sample,) = await generate(rollout, prompt_ids=[5] * 1020, seeds=[1])
+    assert (len(sample.token_ids), sample.truncated) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"prompt_ids": []}, "0 tokens"),
+        ({"prompt_ids": [5] * 1024}, "1024 tokens"),
+        ({"prompt_ids": [5, 99_999]}, "vocabulary"),
+        ({"seeds": []}, "seeds"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+    ],
+)
+async def test_a_wrong_request_is_refused_by_name(rollout, changes, cause):
+    with pytest.raises(InputError, match=cause):
+        await generate(rollout, **changes)
+
+
+async def test_a_bad_adapter_is_refused_and_the_policy_stays(rollout, adapters):
+    policy = await publish(rollout, adapters[0])
+    config = (adapters[0] / "adapter_config.json").read_text()
+    with pytest.raises(InputError, match="alpha"):
+        await publish(rollout, adapters[1], lora_alpha=0)
+    with pytest.raises(InputError, match="use_dora"):
+        await publish(rollout, adapters[1], use_dora=True)
+    with pytest.raises(InputError, match="adapter"):  # also shows that 6 MB passes, in chunks
+        await rollout.load_policy(pb.Policy(lineage="x"), config, b"not safetensors" * 400_000)
+    with pytest.raises(InputError, match="checksum"):
+        async with rollout.call() as channel:
+            header = pb.AdapterHeader(config_json=config, sha256="0" * 64)
+            parts = [pb.LoadPolicyRequest(header=header), pb.LoadPolicyRequest(chunk=b"1")]
+            await RolloutServiceStub(channel).LoadPolicy(iter(parts), timeout=30)
+    assert (await generate(rollout))[0].policy == policy
+
+
+async def test_a_caller_that_leaves_frees_the_engine_and_the_ledger_says_why_it_idles(rollout, service):
+    leaving = request(seeds=range(40), stop_token_ids=[9], max_new_tokens=700)  # more than max_batch
+    async with aclosing(rollout.generate(leaving, timeout=120)) as stream:
+        await anext(stream)
+    await asyncio.to_thread(
+        wait_for, lambda: not scrape(service.url)['judgeloop_rollout_queued_samples{stage="running"}']
+    )
+    before, after = scrape(service.url), scrape(service.url)
+    idle, compute = (
+        'judgeloop_rollout_engine_idle_seconds_total{cause="trainer"}',
+        "judgeloop_rollout_engine_compute_seconds_total",
+    )
+    assert after[idle] > before[idle]
+    assert after[compute] == before[compute] > 0

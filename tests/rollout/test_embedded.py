@@ -1,0 +1,110 @@
+import asyncio
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+import torch
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.nucleus import outside_nucleus
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_rollout.admission import Admission
+from judgeloop_rollout.engines import GroupRequest
+from judgeloop_rollout.engines.embedded.engine import EmbeddedEngine
+from judgeloop_rollout.engines.embedded.group import draw_tokens
+from tests.support.models import VOCAB_SIZE, save_random_adapter, save_tiny_model
+from tests.support.reference import load_reference, reference_logprobs
+
+STOPS = frozenset(range(0, VOCAB_SIZE, 12))
+
+
+@asynccontextmanager
+async def running(model):
+    engine = EmbeddedEngine(ModelConfig(name=str(model), device="cpu"))
+    async with engine.running():
+        yield engine
+
+
+async def generate(engine, prompt, adapter=None, samples=5):
+    request = GroupRequest(prompt, list(range(samples)), 30, 1.0, 1.0, STOPS)
+    return [sample async for sample in engine.generate(request, adapter)]
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "gemma2", "lfm2"]
+)
+async def test_groups_with_different_adapters_in_one_batch_match_transformers(architecture, tmp_path, caplog):
+    model = save_tiny_model(tmp_path / "model", architecture)
+    adapter = save_random_adapter(model, tmp_path / "adapter", layers=["q_proj", "v_proj"])
+    groups = [(list(range(3, 40)), None), ([7], "a"), (list(range(50, 70)), "a"), ([9, 8], None)]
+    async with running(model) as engine:
+        await engine.load("a", adapter)
+        results = await asyncio.gather(*(generate(engine, *group) for group in groups))
+    assert ("cannot share" in caplog.text) == (architecture in ("mistral", "gemma2", "lfm2"))
+    for (prompt, name), samples in zip(groups, results, strict=True):
+        reference = load_reference(model, adapter if name else None)
+        expected = reference_logprobs(reference, prompt, [sample.token_ids for sample in samples])
+        for sample, logprobs in zip(samples, expected, strict=True):
+            assert sample.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+
+
+async def test_prompts_are_read_once_groups_share_passes_and_ended_samples_leave(tiny_model):
+    passes = []
+    async with running(tiny_model) as engine:
+        embeddings = engine.model.get_input_embeddings()
+        embeddings.register_forward_hook(lambda _, inputs, __: passes.append(inputs[0].numel()))
+        first, second = await asyncio.gather(generate(engine, [5] * 100), generate(engine, [6] * 50))
+    lengths = [len(sample.token_ids) for sample in first + second]
+    assert len(set(lengths)) > 2
+    assert passes == [150, *(sum(length > step for length in lengths) for step in range(1, max(lengths)))]
+
+
+async def test_the_models_generation_config_does_not_change_sampling(tiny_model, tmp_path):
+    opinionated = save_tiny_model(tmp_path)
+    (opinionated / "generation_config.json").write_text(
+        '{"do_sample": true, "top_k": 2, "repetition_penalty": 1.5}'
+    )
+    async with running(tiny_model) as plain, running(opinionated) as other:
+        assert await generate(plain, [5, 6]) == await generate(other, [5, 6])
+
+
+async def test_an_adapter_for_other_layers_is_refused(tiny_model, tmp_path):
+    adapter = save_random_adapter(save_tiny_model(tmp_path / "m", num_hidden_layers=3), tmp_path / "adapter")
+    async with running(tiny_model) as engine:
+        with pytest.raises(InputError, match=r"does not fit.*layers\.2"):
+            await engine.load("a", adapter)
+
+
+def test_tokens_are_drawn_in_proportion_within_the_nucleus():
+    logits = torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log()
+    tokens, logprobs = draw_tokens(logits, [(i + 0.5) / 80 for i in range(80)], temperature=1, top_p=0.7)
+    assert Counter(tokens) == {1: 50, 3: 30}
+    assert torch.tensor(logprobs).exp().unique().tolist() == pytest.approx([0.375, 0.625])
+
+
+def test_the_nucleus_is_exact_for_peaked_and_for_flat_rows():
+    torch.manual_seed(0)
+    probs = (torch.randn(4, 5000, dtype=torch.float64) * torch.tensor([[0.1], [8], [1], [4]])).softmax(-1)
+    ordered, order = probs.sort(descending=True)
+    expected = torch.zeros(4, 5000, dtype=torch.bool).scatter(-1, order, ordered.cumsum(-1) - ordered >= 0.95)
+    assert torch.equal(outside_nucleus(probs, 0.95), expected)
+
+
+async def test_groups_enter_in_order_as_samples_end():
+    admission, entered = Admission(8, lambda: None), []
+
+    async def group(name, samples):
+        async with admission.admit(samples):
+            entered.append(name)
+            await asyncio.Future()
+
+    async with admission.admit(6) as release_one:
+        waiting = [asyncio.create_task(group(*details)) for details in (("large", 4), ("small", 1))]
+        for expected in ([], [], ["large"], ["large", "small"]):
+            await asyncio.sleep(0.01)
+            assert entered == expected
+            release_one()
+    for task in waiting:
+        task.cancel()
+    await asyncio.wait(waiting)
+    assert (admission.running, admission.waiting) == (0, 0)

@@ -1,0 +1,70 @@
+"""The plain way to compute a policy gradient, which the learner must equal and outrun.
+
+Every sample has its own copy of the prompt in a right-padded batch, and transformers and PEFT do the rest.
+Needs only torch, transformers and peft.
+"""
+
+import numpy as np
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from judgeloop_trainer.learner.messages import Bundle, Completion
+
+
+def load_reference(model, adapter=None, dtype=torch.float32, device="cpu"):
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    return (PeftModel.from_pretrained(base, adapter, is_trainable=True) if adapter else base).eval()
+
+
+def reference_logprobs(model, prompt, completions, temperature=1.0, top_p=1.0):
+    """For each list of tokens, their logprobs after the prompt."""
+    longest = max(map(len, completions))
+    rows = [[*prompt, *tokens, *[0] * (longest - len(tokens))] for tokens in completions]
+    ids = torch.tensor(np.array(rows), dtype=torch.long, device=model.device)
+    # Padding is on the right, where no real token sees it, so there is no mask to slow attention down.
+    logits = model(input_ids=ids, use_cache=False, logits_to_keep=longest + 1).logits[:, :-1].float()
+    if temperature != 1:
+        logits = logits / temperature
+    targets = ids[:, len(prompt) :, None]
+    if top_p < 1:
+        probs, order = logits.softmax(-1).sort(descending=True)
+        cut = torch.zeros_like(logits, dtype=torch.bool).scatter(-1, order, probs.cumsum(-1) - probs >= top_p)
+        logits = logits.masked_fill(cut.scatter(-1, targets, False), -torch.inf)
+    logprobs = logits.log_softmax(-1).gather(-1, targets)[..., 0]
+    return [row[: len(tokens)] for row, tokens in zip(logprobs, completions, strict=True)]
+
+
+def reference_backward(model, bundles, **sampling):
+    """Accumulate the gradient of CISPO's token sum, and return it by parameter name."""
+    for bundle in bundles:
+        tokens = [completion.tokens for completion in bundle.completions]
+        loss = 0
+        all_logprobs = reference_logprobs(model, bundle.prompt, tokens, **sampling)
+        for completion, logprobs in zip(bundle.completions, all_logprobs, strict=True):
+            ratio = (logprobs.detach() - logprobs.new_tensor(completion.sampler_logprobs)).exp().clamp(max=5)
+            loss = loss - (ratio * completion.advantage * logprobs).sum() * completion.weight
+        loss.backward()
+    return {
+        name.removeprefix("base_model.model."): parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def relative_error(found, expected):
+    """Of two sets of tensors by name, as one vector each."""
+    assert found.keys() == expected.keys()
+    difference = torch.cat([(found[name] - expected[name]).flatten() for name in expected])
+    return (difference.norm() / torch.cat([tensor.flatten() for tensor in expected.values()]).norm()).item()
+
+
+def random_bundle(rng, prompt_length, lengths, vocabulary):
+    def tokens(length):
+        return rng.integers(3, vocabulary, length, dtype=np.int32)
+
+    def logprobs(length):
+        return rng.normal(-np.log(vocabulary), 0.5, length).astype(np.float32)
+
+    completions = [Completion(tokens(n), logprobs(n), advantage=float(rng.normal())) for n in lengths]
+    return Bundle(tokens(prompt_length), completions)
