@@ -1,0 +1,92 @@
+"""The LoRA adapter on the learner's model, and its form as PEFT files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from judgeloop_common.errors import InputError, summarize
+from judgeloop_trainer.learner.messages import Adapter, PolicySettings
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+
+class Lora:
+    """Adapts `model` in place. The adapter's weights are float32, whatever the model's are."""
+
+    def __init__(self, model: Any, settings: PolicySettings) -> None:
+        config = _read_config(settings.adapter) if settings.adapter else _new_config(model, settings)
+        config.base_model_name_or_path = settings.model
+        torch.manual_seed(settings.seed)
+        try:
+            self._peft = peft.get_peft_model(model, config).eval()  # dropout would bias the ratio
+        except ValueError as error:
+            raise InputError(f"Cannot put the adapter on {settings.model}: {summarize(error)}") from None
+        for module in model.modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                module.cast_input_dtype_enabled = False  # autocast would only cast it back
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if settings.adapter:
+            self.load(settings.adapter)
+
+    def export(self, dtype: torch.dtype = torch.float32) -> Adapter:
+        config = self._peft.peft_config["default"].to_dict() | {"inference_mode": True}
+        tensors = {name: tensor.to("cpu", dtype) for name, tensor in self._tensors().items()}
+        return Adapter(json.dumps(config, indent=2, default=sorted), safetensors.torch.save(tensors))
+
+    def save(self, folder: Path) -> None:
+        adapter = self.export()
+        (folder / CONFIG_FILE).write_text(adapter.config_json)
+        (folder / WEIGHTS_FILE).write_bytes(adapter.weights)
+
+    def load(self, folder: Path) -> None:
+        """Unlike PEFT, refuse weights whose names do not match: they would silently do nothing."""
+        try:
+            stored = safetensors.torch.load_file(folder / WEIGHTS_FILE)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"Cannot read {folder / WEIGHTS_FILE}: {summarize(error)}") from None
+        own = self._tensors()
+        for name in sorted(own.keys() | stored.keys()):
+            if name not in own or name not in stored or own[name].shape != stored[name].shape:
+                raise InputError(f"The adapter in {folder} does not fit this model, starting at {name}.")
+        peft.set_peft_model_state_dict(self._peft, stored)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return dict(peft.get_peft_model_state_dict(self._peft, save_embedding_layers=False))
+
+
+def _new_config(model: Any, settings: PolicySettings) -> peft.LoraConfig:
+    head = model.get_output_embeddings()
+    layers = {
+        name.rpartition(".")[2]: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+    }
+    for name in settings.target_modules or ():
+        if name not in layers:
+            raise InputError(
+                f"model.lora.target_modules: {settings.model} has no linear layer `{name}`. "
+                f"It has: {', '.join(sorted(layers))}."
+            )
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        target_modules=settings.target_modules or sorted(layers),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+    )
+
+
+def _read_config(folder: Path) -> peft.LoraConfig:
+    if not (folder / CONFIG_FILE).is_file():
+        raise InputError(f"model.adapter: {folder} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if not isinstance(config, peft.LoraConfig):
+        raise InputError(f"model.adapter: {folder} is not a LoRA adapter.")
+    config.inference_mode = False
+    return config

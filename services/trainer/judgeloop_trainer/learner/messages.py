@@ -1,0 +1,94 @@
+"""What the coordinator and the learner say to each other. Neither side's libraries appear here."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+Logprobs = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class PolicySettings:
+    model: str
+    rank: int = 16
+    alpha: float = 32
+    target_modules: list[str] | None = None
+    adapter: Path | None = None
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    device: str = "auto"
+    gpu_memory_share: float = 1
+    activation_checkpointing: bool = False
+    temperature: float = 1
+    top_p: float = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    loss: Literal["cispo", "clip"] = "cispo"
+    ratio: Literal["token", "sequence"] = "token"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    ratio_cap: float = 5
+    kl_coef: float = 0
+    entropy_coef: float = 0
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    policy: PolicySettings
+    loss: LossSettings = LossSettings()
+    weight_decay: float = 0
+    max_grad_norm: float = 1
+
+
+@dataclass
+class Completion:
+    tokens: Tokens
+    sampler_logprobs: Logprobs
+    advantage: float
+    weight: float = 1
+    """What each token's loss is multiplied by, before the update divides the sum."""
+    old_logprobs: Logprobs | None = None
+    """The learner's own before the step. None means that the weights have not moved since."""
+
+
+@dataclass
+class Bundle:
+    """Completions of one prompt, which the learner computes once."""
+
+    prompt: Tokens
+    completions: list[Completion]
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(len(completion.tokens) for completion in self.completions)
+
+
+Round = list[Bundle]
+"""One micro-batch."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one optimizer update saw. A value that is missing or not finite is None."""
+
+    applied: bool = False
+    non_finite: bool = False
+    loss: float | None = None
+    grad_norm: float | None = None
+    tokens: int = 0
+    token_means: dict[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The two files of a PEFT adapter."""
+
+    config_json: str
+    weights: bytes

@@ -1,0 +1,94 @@
+"""The model under training: from a round to the logprobs of its sampled tokens."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.pretrained import load_causal_lm, pick_device, sharing_obstacle
+from judgeloop_trainer.learner.attention import SHARED_PROMPTS
+from judgeloop_trainer.learner.logprobs import chunked_logprobs
+from judgeloop_trainer.learner.lora import Lora
+from judgeloop_trainer.learner.messages import Bundle, PolicySettings, Round
+from judgeloop_trainer.learner.packing import PackedRow, pack
+
+_LOGITS_PER_CHUNK = {"cuda": 2**27, "other": 2**23}
+
+
+class Policy:
+    def __init__(self, settings: PolicySettings) -> None:
+        self.settings = settings
+        self.device = pick_device(settings.device)
+        if self.device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(float(settings.gpu_memory_share), self.device.index)
+        self.model = load_causal_lm(
+            settings.model,
+            dtype=settings.dtype,
+            device=settings.device,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        self._config = self.model.config.get_text_config()
+        budget = _LOGITS_PER_CHUNK.get(self.device.type, _LOGITS_PER_CHUNK["other"])
+        self.chunk_tokens = max(1, budget // self._config.vocab_size)
+        self._verify_head()
+        self.obstacle = sharing_obstacle(self.model)
+        if self.obstacle is None:
+            self.model.set_attn_implementation(SHARED_PROMPTS)
+        if settings.activation_checkpointing:
+            self._checkpoint_activations()
+        self.lora = Lora(self.model, settings)
+
+    def rows(self, bundles: Round) -> Iterator[PackedRow]:
+        """One row for the round, or a plain row for each completion if the model cannot share prompts."""
+        if self.obstacle is None:
+            yield pack(bundles, self.device)
+            return
+        for bundle in bundles:
+            for completion in bundle.completions:
+                yield pack([Bundle(bundle.prompt, [completion])], self.device)
+
+    def logprobs(self, row: PackedRow, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
+        """The logprobs of the row's targets as the sampler would give them, and the entropies."""
+        packed = {} if self.obstacle else {"layout": row.layout, "position_ids": row.position_ids}
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16):
+            hidden = self.model.base_model(input_ids=row.input_ids, use_cache=False, **packed)[0]
+        return chunked_logprobs(
+            hidden[0, row.predictors],
+            partial(self._logits, temperature=self.settings.temperature),
+            row.targets,
+            top_p=self.settings.top_p,
+            chunk_tokens=self.chunk_tokens,
+            train_entropy=train_entropy,
+        )
+
+    def _logits(self, hidden: Tensor, temperature: float = 1) -> Tensor:
+        logits: Tensor = self.model.get_output_embeddings()(hidden.to(self.model.dtype)).float()
+        scale = (getattr(self._config, "logit_scale", None) or 1) / getattr(self._config, "logits_scaling", 1)
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits, scale = torch.tanh(logits * (scale / cap)), cap
+        return logits if scale == temperature else logits * (scale / temperature)
+
+    @torch.no_grad()
+    def _verify_head(self) -> None:
+        """Chunking bypasses the end of the model's forward pass, so prove that nothing was there."""
+        tokens = torch.arange(4, device=self.device)[None]
+        expected = self.model(input_ids=tokens, use_cache=False).logits.float()
+        found = self._logits(self.model.base_model(input_ids=tokens, use_cache=False)[0])
+        tolerance = 1e-4 if self.model.dtype == torch.float32 else 3e-2
+        if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
+            raise InputError(
+                f"Cannot train {self.settings.model}: its architecture ({self._config.model_type}) "
+                "transforms the logits in a way that the learner does not know."
+            )
+
+    def _checkpoint_activations(self) -> None:
+        # transformers' own switch works only in training mode, which would also turn dropout on.
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not layers:
+            raise InputError(f"train.activation_checkpointing: {self.settings.model} does not support it.")
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -1,0 +1,228 @@
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from judgeloop_common.errors import InputError
+from judgeloop_trainer.learner.learner import Learner
+from judgeloop_trainer.learner.logprobs import chunked_logprobs
+from judgeloop_trainer.learner.messages import Bundle, LearnerSettings, LossSettings, PolicySettings
+from tests.support.models import VOCAB_SIZE, save_random_adapter, save_tiny_model
+from tests.support.reference import (
+    load_reference,
+    random_bundle,
+    reference_backward,
+    reference_logprobs,
+    relative_error,
+)
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def make_learner(model, loss=None, **policy):
+    """A learner whose adapter is not zero, so that both of its matrices have gradients."""
+    settings = PolicySettings(str(model), **{"rank": 4, "dtype": "float32", "device": DEVICE} | policy)
+    learner = Learner(LearnerSettings(settings, loss or LossSettings()))
+    learner.policy.chunk_tokens = 7
+    if "adapter" not in policy:
+        torch.manual_seed(1)
+        for name, parameter in learner.parameters.items():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.02)
+    return learner
+
+
+def make_bundles():
+    rng = np.random.default_rng(0)
+    shapes = [(17, [1, 3, 50, 200]), (1, [5, 1]), (30, [9])]
+    return [random_bundle(rng, prompt, lengths, VOCAB_SIZE) for prompt, lengths in shapes]
+
+
+def gradients(learner, rounds):
+    for bundles in rounds:
+        learner.accumulate(bundles)
+    found = {name: parameter.grad.clone() for name, parameter in learner.parameters.items()}
+    for parameter in learner.parameters.values():
+        parameter.grad = None
+    return found
+
+
+def reference_for(learner, tmp_path):
+    folder = tmp_path / "adapter"
+    folder.mkdir()
+    learner.save_adapter(folder)
+    return load_reference(learner.settings.policy.model, folder, device=DEVICE)
+
+
+def splits(bundles):
+    """One round, a round a group, a round a sample, and random cuts through groups."""
+    singles = [Bundle(bundle.prompt, [completion]) for bundle in bundles for completion in bundle.completions]
+    yield [bundles]
+    yield [[bundle] for bundle in bundles]
+    yield [[single] for single in singles]
+    rng = np.random.default_rng(1)
+    for _ in range(3):
+        rounds = [[], [], []]
+        for bundle in bundles:
+            places = rng.integers(0, 3, len(bundle.completions))
+            for place in set(places):
+                chosen = [c for c, own in zip(bundle.completions, places, strict=True) if own == place]
+                rounds[place].append(Bundle(bundle.prompt, chosen))
+        yield [bundles for bundles in rounds if bundles]
+
+
+def weights(learner):
+    return {name: parameter.detach().clone() for name, parameter in learner.parameters.items()}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_moe", "granite"])
+def test_shared_prompt_gradients_equal_the_reference(architecture, checkpointing, tmp_path):
+    model = save_tiny_model(tmp_path / "model", architecture)
+    learner, bundles = make_learner(model, activation_checkpointing=checkpointing), make_bundles()
+    assert learner.sharing_obstacle() is None
+    expected = reference_backward(reference_for(learner, tmp_path), bundles)
+    for rounds in splits(bundles):
+        assert relative_error(gradients(learner, rounds), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "obstacle"), [("mistral", "window"), ("gemma2", "sliding_attention"), ("lfm2", "conv")]
+)
+def test_an_architecture_that_cannot_share_falls_back_and_says_why(architecture, obstacle, tmp_path):
+    learner, bundles = make_learner(save_tiny_model(tmp_path / "model", architecture)), make_bundles()
+    assert obstacle in learner.sharing_obstacle()
+    expected = reference_backward(reference_for(learner, tmp_path), bundles)
+    assert relative_error(gradients(learner, [bundles]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.6}, {"temperature": 0.7, "top_p": 0.8}])
+def test_temperature_and_top_p_reach_the_gradient(tiny_model, sampling, tmp_path):
+    learner, bundles = make_learner(tiny_model, **sampling), make_bundles()
+    expected = reference_backward(reference_for(learner, tmp_path), bundles, **sampling)
+    assert relative_error(gradients(learner, [bundles]), expected) < 1e-4
+
+
+def test_bfloat16_keeps_a_float32_adapter_and_points_the_same_way(tiny_model):
+    exact = gradients(make_learner(tiny_model), [make_bundles()])
+    rough = gradients(make_learner(tiny_model, dtype="bfloat16"), [make_bundles()])
+    assert {gradient.dtype for gradient in rough.values()} == {torch.float32}
+    assert 0 < relative_error(rough, exact) < 0.1
+
+
+def test_each_prompt_goes_through_the_model_once_without_padding(tiny_model):
+    learner, bundles, seen = make_learner(tiny_model), make_bundles(), []
+    embeddings = learner.policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, inputs, __: seen.append(tuple(inputs[0].shape)))
+    learner.accumulate(bundles)
+    assert seen == [(1, sum(bundle.size - len(bundle.completions) for bundle in bundles))]
+
+
+def test_no_more_than_a_chunk_of_logits_ever_exists_backward_included(tiny_model):
+    learner, largest, kept = make_learner(tiny_model, LossSettings(entropy_coef=0.1)), [0], []
+    hidden = torch.randn(200, 64, device=DEVICE, requires_grad=True)
+    head = learner.policy.model.get_output_embeddings()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            wide = torch.is_tensor(result) and result.shape[1:] == (VOCAB_SIZE,)
+            if wide and result.data_ptr() != head.weight.data_ptr():
+                largest[0] = max(largest[0], len(result))
+                kept.append(torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage()))
+            return result
+
+    targets = torch.arange(200, device=DEVICE)
+    with Watch():
+        logprobs, entropies = chunked_logprobs(
+            hidden, head, targets, top_p=1, chunk_tokens=7, train_entropy=True
+        )
+        assert all(reference.expired() for reference in kept), "logits are held for the backward pass"
+        (logprobs * targets + entropies).sum().backward()
+    assert largest[0] == 7
+
+    naive = hidden.detach().requires_grad_()
+    distribution = torch.distributions.Categorical(logits=head(naive))
+    (distribution.log_prob(targets) * targets + distribution.entropy()).sum().backward()
+    torch.testing.assert_close(entropies, distribution.entropy())
+    assert relative_error({"hidden": hidden.grad}, {"hidden": naive.grad}) < 1e-5
+
+
+def test_the_gradient_is_divided_over_the_whole_update_before_it_is_clipped(tiny_model):
+    learner, bundles = make_learner(tiny_model), make_bundles()
+    total = torch.cat([g.flatten() for g in gradients(make_learner(tiny_model), [bundles]).values()]).norm()
+    for bundle in bundles:
+        learner.accumulate([bundle])
+    update = learner.update(denominator=400, learning_rate=1e-3)
+    assert update.applied
+    assert update.tokens == 269
+    assert update.grad_norm == pytest.approx(total.item() / 400, rel=1e-4)
+
+
+@pytest.mark.parametrize(("advantage", "non_finite"), [(None, False), (0.0, False), (math.nan, True)])
+def test_without_a_usable_gradient_the_weights_stay(tiny_model, advantage, non_finite):
+    learner, bundles = make_learner(tiny_model), make_bundles()
+    learner.accumulate(bundles)
+    learner.update(1, 1e-2)  # gives Adam the momentum to move by itself
+    before = weights(learner)
+    if advantage is not None:
+        learner.accumulate(
+            [Bundle(bundles[0].prompt, [replace(bundles[0].completions[1], advantage=advantage)])]
+        )
+    update = learner.update(1, 1e-2)
+    assert (update.applied, update.non_finite) == (False, non_finite)
+    assert relative_error(weights(learner), before) == 0
+    learner.accumulate(bundles)
+    assert learner.update(1, 1e-2).applied
+
+
+def test_a_checkpoint_restores_weights_and_optimizer_exactly(tiny_model, tmp_path):
+    def step(learner):
+        learner.accumulate(make_bundles())
+        learner.update(100, 1e-2)
+
+    first, second = make_learner(tiny_model, device="cpu"), make_learner(tiny_model, device="cpu", seed=5)
+    step(first)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    step(first)
+    step(second)
+    assert relative_error(weights(second), weights(first)) == 0
+
+
+def test_the_kl_reference_is_the_adapter_that_the_run_began_with(tiny_model, tmp_path):
+    adapter = save_random_adapter(tiny_model, tmp_path / "start")
+    learner = make_learner(tiny_model, LossSettings(kl_coef=1), adapter=adapter)
+    bundle = make_bundles()[0]
+    tokens = [completion.tokens for completion in bundle.completions]
+    start = torch.cat(reference_logprobs(load_reference(tiny_model, adapter), bundle.prompt, tokens)).detach()
+    np.testing.assert_allclose(np.concatenate(learner.score([bundle])), start, atol=1e-4)
+
+    learner.accumulate([bundle])
+    assert learner.update(1, 1e-2).token_means["kl"] == 0
+    difference = start.numpy() - np.concatenate(learner.score([bundle]))
+    learner.accumulate([bundle])
+    expected = np.mean(np.exp(difference) - difference - 1)
+    assert expected > 1e-3
+    assert learner.update(1, 1e-2).token_means["kl"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_adapter_or_a_layer_that_does_not_fit_is_refused(tiny_model, tmp_path):
+    other = save_tiny_model(tmp_path / "deeper", num_hidden_layers=3)
+    with pytest.raises(InputError, match=r"does not fit this model.*layers\.2"):
+        make_learner(tiny_model, adapter=save_random_adapter(other, tmp_path / "adapter"))
+    with pytest.raises(InputError, match=r"no linear layer `query`.*q_proj"):
+        make_learner(tiny_model, target_modules=["q_proj", "query"])
+
+
+def test_the_learner_imports_without_the_services_libraries():
+    code = (
+        "import sys; sys.modules.update(pydantic=None, grpc=None, fastapi=None, prometheus_client=None); "
+        "import judgeloop_trainer.learner.learner"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
