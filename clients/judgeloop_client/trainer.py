@@ -25,7 +25,7 @@ class RunStatus:
     step: int
     total_steps: int
     activity: str
-    """What the learner is doing: "compute", or the cause of its wait."""
+    """What the learner is doing: "compute", "waiting" for samples, or another cause of idle time."""
     compute_seconds: float
     idle_seconds: dict[str, float]
     queued_samples: dict[str, int]

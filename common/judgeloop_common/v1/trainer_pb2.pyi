@@ -116,7 +116,7 @@ class GetStatusResponse(_message.Message):
     """The last committed step."""
     total_steps: _builtins.int
     activity: _builtins.str
-    """What the learner is doing: "compute", or the cause of its wait."""
+    """What the learner is doing: "compute", "waiting" for samples, or another cause of idle time."""
     compute_seconds: _builtins.float
     """The learner's time since this trainer started."""
     cost: _builtins.float

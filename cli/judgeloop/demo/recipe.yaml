@@ -1,0 +1,40 @@
+# A small model learns to answer customer complaints. It runs on a CPU, and needs no keys.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}
+
+data:
+  train: train.jsonl
+  val: val.jsonl
+  system_prompt: You work in customer support.
+  prompt_template: 'A customer writes: "{{ complaint }}" Reply to them.'
+  max_prompt_tokens: 128
+
+rollout: {engine: embedded, max_new_tokens: 32, temperature: 0.8}
+
+judge:
+  backend: {kind: embedded, model: google/flan-t5-base}
+  tasks:
+    support:
+      grader: weighted
+      min_score: 0
+      parts:
+        rubric:
+          grader: rubric
+          show_prompt: false
+          criteria:
+            - {name: apology, text: The reply apologises., weight: 1}
+            - {name: remedy, text: The reply offers a refund or a replacement., weight: 2}
+        # The judge rewards "sorry" however often it is said. These rules make repeating it a loss.
+        apologises_again: {grader: regex, pattern: '(?i)sorry|apolog', min_matches: 2, weight: -0.25}
+        repeats_itself: {grader: repetition, ngram: 2, weight: -1}
+        runs_on: {grader: length, max_tokens: 31, weight: -0.15}
+
+train:
+  steps: 24
+  prompts_per_step: 2
+  group_size: 8
+  learning_rate: 1.0e-3
+  schedule: cosine
+  max_staleness: 1
+  val_samples: 2

@@ -1,0 +1,109 @@
+"""A run's progress in the terminal."""
+
+import json
+import re
+from collections import deque
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+_NOTICE = re.compile(r"\S+ \S+ (?:WARNING |INFO (?=Resuming))(.*)")
+
+
+def say(text: str) -> None:
+    """Print text that may hold a model's output, which must not steer the terminal."""
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text), flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s"
+
+
+def reward(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def idle_summary(compute_seconds: float, idle_seconds: dict[str, float], causes: int) -> str:
+    """Such as "idle 31% (judge 25%, rollout 6%)"."""
+    total = compute_seconds + sum(idle_seconds.values()) or 1
+    largest = sorted(idle_seconds, key=lambda cause: -idle_seconds[cause])[:causes]
+    parts = [
+        f"{cause} {idle_seconds[cause] / total:.0%}" for cause in largest if idle_seconds[cause] > total / 200
+    ]
+    return f"idle {sum(idle_seconds.values()) / total:.0%}" + (f" ({', '.join(parts)})" if parts else "")
+
+
+class StepLines:
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=9)
+
+    def line(self, metrics: dict[str, Any], total_steps: int) -> str:
+        idle = metrics["idle_seconds"]
+        self._recent.append(metrics["step_seconds"] - idle["startup"] - idle["validation"] - idle["replay"])
+        left = max(total_steps - metrics["step"], 0) * median(self._recent)
+        return (
+            f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
+            f"  reward {reward(metrics['reward_mean'])}"
+            f"  {metrics['tokens_per_second']:5.0f} tokens/s  {duration(left):>6} left"
+            f"  {idle_summary(metrics['compute_seconds'], idle, causes=2)}"
+        )
+
+
+class RunFollower:
+    """Prints what a run on this machine adds to its folder from now on."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._steps = StepLines()
+        names = [*(f"services/{name}.log" for name in ("judge", "rollout", "trainer")), "validation.jsonl"]
+        self._read = dict.fromkeys([*names, "metrics.jsonl"], 0)
+        for name in self._read:
+            self._new_lines(name)
+
+    def print_news(self) -> None:
+        news = {name: self._new_lines(name) for name in self._read}
+        records = [
+            (json.loads(line), "validation" in name)
+            for name in news
+            if "jsonl" in name
+            for line in news[name]
+        ]
+        for line in (line for name in news if name.endswith(".log") for line in news[name]):
+            if notice := _NOTICE.fullmatch(line):
+                say(f"note: {notice[1]}")
+        for metrics, validation in sorted(records, key=lambda record: (record[0]["step"], record[1])):
+            if validation:
+                say(f"validation at step {metrics['step']}: reward {reward(metrics['reward_mean'])}")
+            else:
+                say(self._steps.line(metrics, read_summary(self._folder)["total_steps"]))
+
+    def _new_lines(self, name: str) -> list[str]:
+        try:
+            with (self._folder / name).open("rb") as file:
+                file.seek(self._read[name])
+                whole, newline, _ = file.read().partition(b"\0")[0].rpartition(b"\n")
+        except FileNotFoundError:
+            return []
+        self._read[name] += len(whole) + len(newline)
+        return whole.decode(errors="replace").split("\n") if newline else []
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "summary.json").read_text()))
+
+
+def summary_lines(summary: dict[str, Any]) -> list[str]:
+    lines = [f"{summary['status']} at step {summary['step']} of {summary['total_steps']}"]
+    if summary["reason"]:
+        lines.append(summary["reason"])
+    if summary["val_reward_after"] is not None:
+        before, after = reward(summary["val_reward_before"]), reward(summary["val_reward_after"])
+        lines.append(f"validation reward: {before} before, {after} after")
+    if summary["cost"]:
+        lines.append(f"judge cost: {summary['cost']:.4g}")
+    if summary["compute_seconds"]:
+        idle = idle_summary(summary["compute_seconds"], summary["idle_seconds"], causes=4)
+        lines.append(f"learner: {duration(summary['wall_seconds'])}, {idle}")
+    return lines

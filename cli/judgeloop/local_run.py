@@ -1,0 +1,90 @@
+"""A whole run on this machine: starts the services that the recipe gives no address for, and follows them."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from judgeloop.display import RunFollower, read_summary, say, summary_lines
+from judgeloop.resources import available_cores, share_out
+from judgeloop.supervisor import LocalService, local_service, started_service
+from judgeloop_common.errors import UnavailableError, require_extra
+from judgeloop_common.gpu import visible_gpus
+from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_trainer.run_folder.lock import exclusive
+
+_CHECKPOINT_SECONDS = 600
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+def run_locally(path: Path, overrides: Sequence[str]) -> Recipe:
+    """Returns when the run has finished, or was stopped on request."""
+    recipe = load_recipe(Recipe, path, overrides)
+    require_extra("train", "peft", "Training")
+    from judgeloop.preflight import check_recipe
+
+    for line in check_recipe(recipe).lines():
+        say(line)
+    with exclusive(recipe.run_dir, "run"):
+        asyncio.run(_supervise(recipe, path, overrides))
+    if (recipe.run_dir / "summary.json").exists():  # unless it was stopped while it started
+        say("\n".join(summary_lines(read_summary(recipe.run_dir))))
+    return recipe
+
+
+async def _supervise(recipe: Recipe, path: Path, overrides: Sequence[str]) -> None:
+    supervising = asyncio.current_task()
+    stopped_by: list[signal.Signals] = []
+
+    def stop(number: signal.Signals) -> None:
+        assert supervising
+        say("Stopping at once." if stopped_by else "Stopping after a checkpoint. Ctrl-C again stops at once.")
+        stopped_by.append(number)
+        supervising.cancel()
+
+    for number in _STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    follower = RunFollower(recipe.run_dir)
+    try:
+        async with AsyncExitStack() as stack:  # stops the trainer first, so that it can save
+            await _follow(await _start(recipe, path, overrides, stack), follower)
+    except asyncio.CancelledError:
+        raise UnavailableError(
+            f"Stopped by {stopped_by[0].name}. Run the same command again to resume."
+        ) from None
+    finally:
+        follower.print_news()
+
+
+async def _start(
+    recipe: Recipe, path: Path, overrides: Sequence[str], stack: AsyncExitStack
+) -> list[LocalService]:
+    """The services, with the trainer last."""
+    given = {"judge": recipe.judge_address, "rollout": recipe.rollout.url}
+    others = [name for name, address in given.items() if not address]
+    allotments = share_out(recipe, [*others, "trainer"], available_cores(), visible_gpus())
+    folder = recipe.run_dir / "services"
+    services = []
+    for name in others:
+        own = allotments[name]
+        opening = local_service(name, path, [*overrides, *own.overrides], folder, own.env)
+        services.append(await stack.enter_async_context(opening))
+        say(f"{name}: {services[-1].url}")
+    own = allotments["trainer"]
+    arguments = [str(path), *overrides, *own.overrides, *(f"{s.name}.url='{s.address}'" for s in services)]
+    opening = started_service("trainer", arguments, folder, own.env, _CHECKPOINT_SECONDS)
+    say(f"run folder: {recipe.run_dir} (logs in services/)")
+    return [*services, await stack.enter_async_context(opening)]
+
+
+async def _follow(services: list[LocalService], follower: RunFollower) -> None:
+    *others, trainer = services
+    while True:
+        for other in others:
+            if other.process.returncode is not None:
+                await other.died()
+        if trainer.process.returncode is not None:
+            return await trainer.ended()
+        follower.print_news()
+        await asyncio.sleep(0.2)

@@ -1,0 +1,62 @@
+"""Shares one machine's cores and GPUs out among the services that `run` starts."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+
+from judgeloop_common.recipe import Recipe
+
+_USABLE_GPU_SHARE = 0.9  # the rest is for each process's CUDA context
+
+
+@dataclass
+class Allotment:
+    env: dict[str, str] = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_out(recipe: Recipe, services: list[str], cores: int, gpus: list[str]) -> dict[str, Allotment]:
+    """What each of `services` gets. A value that the user has set is left alone."""
+    allotments = {name: Allotment() for name in services}
+    computes = {
+        "trainer": True,
+        "rollout": not recipe.rollout.vllm.url,
+        "judge": bool(recipe.judge.local_models),
+    }
+    workers = [name for name in computes if name in services and computes[name]]
+
+    # Threads beyond the cores would spin against each other in every matrix product.
+    each, spare = divmod(cores, len(workers))
+    for name in workers if "OMP_NUM_THREADS" not in os.environ else ():
+        threads = max(each + spare if each and name == "trainer" else each, 1)
+        allotments[name].env["OMP_NUM_THREADS"] = str(threads)
+
+    if gpus:
+        if recipe.model.device == "cpu":
+            on_cpu = ("trainer", "rollout") if recipe.rollout.engine == "embedded" else ("trainer",)
+            workers = [name for name in workers if name not in on_cpu]
+        _share_gpus(recipe, {name: allotments[name] for name in workers}, gpus)
+    return allotments
+
+
+def _share_gpus(recipe: Recipe, workers: dict[str, Allotment], gpus: list[str]) -> None:
+    """The learner, the engine and a judge get one each while they last, and then share the last."""
+    placed = {name: gpus[min(place, len(gpus) - 1)] for place, name in enumerate(workers)}
+    tenants = Counter(placed.values())
+    spare = gpus[len(workers) :]  # for a vLLM whose recipe asks for tensor parallelism
+    large = "judge" if "vllm" in recipe.judge.local_models and "judge" in workers else "rollout"
+    for name, allotment in workers.items():
+        allotment.env["CUDA_VISIBLE_DEVICES"] = ",".join([placed[name], *(spare if name == large else ())])
+        if tenants[placed[name]] == 1:
+            continue
+        share = round(_USABLE_GPU_SHARE / tenants[placed[name]], 2)
+        if name == "judge":
+            allotment.env["JUDGELOOP_GPU_SHARE"] = str(share)
+        elif name == "rollout" and "gpu_memory_share" not in recipe.rollout.vllm.model_fields_set:
+            allotment.overrides.append(f"rollout.vllm.gpu_memory_share={share}")
+        elif name == "trainer" and "gpu_memory_share" not in recipe.train.model_fields_set:
+            allotment.overrides.append(f"train.gpu_memory_share={share}")

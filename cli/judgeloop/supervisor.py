@@ -1,0 +1,83 @@
+"""A service as a child process of this command, with its output in a log."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from judgeloop_common.announcement import Announcement
+from judgeloop_common.errors import MESSAGE_PREFIX, InputError, JudgeloopError, UnavailableError
+from judgeloop_common.processes import child_process, describe_exit, exit_code
+from judgeloop_common.recipe.base import ANY_PORT_VARIABLE
+
+_TAIL_BYTES = 16_000
+
+
+@dataclass
+class LocalService:
+    name: str
+    process: asyncio.subprocess.Process
+    log_file: Path
+    log_start: int
+    address: str = ""
+    """Of its gRPC side."""
+    url: str = ""
+
+    async def ended(self) -> None:
+        """Wait for the service to exit. Unless it exits with 0, raise its own error."""
+        code = await exit_code(self.process)
+        if code == 0:
+            return
+        with self.log_file.open("rb") as file:
+            file.seek(max(self.log_start, self.log_file.stat().st_size - _TAIL_BYTES))
+            tail = "\n" + file.read().decode(errors="replace").strip()
+        kind = {InputError.exit_code: InputError, JudgeloopError.exit_code: JudgeloopError}.get(code)
+        _, said, message = tail.rpartition(f"\n{MESSAGE_PREFIX}")
+        if not said:
+            last_line = f": {tail.splitlines()[-1][:300]}" if code == 1 and tail.strip() else ""
+            message = f"The {self.name} service {describe_exit(code)}{last_line}. Its log is {self.log_file}."
+        raise (kind or UnavailableError)(message)
+
+    async def died(self) -> NoReturn:
+        """For a service that should outlive its caller: raises when it exits."""
+        await self.ended()
+        raise UnavailableError(f"The {self.name} service was stopped. Its log is {self.log_file}.")
+
+
+@asynccontextmanager
+async def started_service(
+    name: str, arguments: Sequence[str], log_folder: Path, env: Mapping[str, str] | None, grace_seconds: float
+) -> AsyncIterator[LocalService]:
+    """`judgeloop serve NAME ARGUMENTS...`, which is stopped when the block ends."""
+    log_folder.mkdir(parents=True, exist_ok=True)
+    log_file = log_folder / f"{name}.log"
+    command = [sys.executable, "-P", "-m", "judgeloop", "serve", name, *arguments]
+    env = {**(env or {}), ANY_PORT_VARIABLE: "1"}
+    with log_file.open("ab") as output:
+        log_start = output.tell()
+        async with child_process(command, env=env, output=output, grace_seconds=grace_seconds) as process:
+            yield LocalService(name, process, log_file, log_start)
+
+
+@asynccontextmanager
+async def local_service(
+    name: str,
+    recipe_path: Path | None,
+    overrides: Sequence[str],
+    log_folder: Path,
+    env: Mapping[str, str] | None = None,
+) -> AsyncIterator[LocalService]:
+    """A judge or rollout service whose ports are open. Calls are told to wait until its model has loaded."""
+    announce = log_folder / f"{name}.json"
+    announce.unlink(missing_ok=True)
+    arguments = [*([str(recipe_path)] if recipe_path else []), *overrides, f"--announce={announce}"]
+    async with started_service(name, arguments, log_folder, env, grace_seconds=20) as service:
+        while (where := Announcement.read(announce)) is None:
+            if service.process.returncode is not None:
+                await service.died()
+            await asyncio.sleep(0.05)
+        service.address, service.url = where.grpc_address, where.http_url
+        yield service

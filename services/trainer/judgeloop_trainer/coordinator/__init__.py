@@ -1,0 +1,1 @@
+"""The coordinator: asyncio, and no torch. `coordinator.py` names the parts and holds the loop."""

@@ -1,0 +1,144 @@
+"""The training loop.
+
+Each part has one job, and none refers back to the coordinator:
+
+- `Admission` assigns rows to steps, and starts them within the staleness bound.
+- `Pipeline` takes a group through the `Sampler` and the `Scorer`, and into the log.
+- `StepTrainer` feeds a step's groups to the learner as they arrive.
+- `Controls` holds what was asked of the run, and what failed in the background.
+- `Progress` is what the fronts report.
+"""
+
+import logging
+import time
+from pathlib import Path
+
+from judgeloop_common.errors import JudgeloopError, UnavailableError
+from judgeloop_trainer import schedule
+from judgeloop_trainer.coordinator.admission import Admission, RowStream, Step
+from judgeloop_trainer.coordinator.controls import Controls, Stopped
+from judgeloop_trainer.coordinator.learner_process import LearnerProcess
+from judgeloop_trainer.coordinator.measures import Laps, step_metrics
+from judgeloop_trainer.coordinator.progress import Progress
+from judgeloop_trainer.coordinator.startup import Started
+from judgeloop_trainer.coordinator.training import StepResult, StepTrainer
+from judgeloop_trainer.coordinator.validation import validate
+from judgeloop_trainer.run_folder.checkpoints import RunPosition, folder_written_atomically
+
+log = logging.getLogger(__name__)
+
+
+class Coordinator:
+    def __init__(
+        self, started: Started, learner: LearnerProcess, controls: Controls, progress: Progress
+    ) -> None:
+        self._started = started
+        self._learner = learner
+        self._controls = controls
+        self._progress = progress
+        self._ledger, self._folder = progress.ledger, progress.folder
+        recipe = started.pipeline.recipe
+        self._config = recipe.train
+        self._trainer = StepTrainer(recipe, learner, controls, self._ledger)
+        self._rows = RowStream(started.train, recipe, started.rows_drawn)
+        steps = range(progress.step + 1, progress.total_steps + 1)
+        self._admission = Admission(started.pipeline, self._rows, self._folder, controls, steps)
+        self._laps = Laps(self._ledger)
+        self._saved_at = time.monotonic()
+        controls.save = self._save
+
+    async def run(self) -> None:
+        """Train to the end. However it ends, the last committed step is saved if it can be."""
+        try:
+            self._set_state("running")
+            await self._train()
+        except Exception as error:
+            await self._end_early(error)
+            raise
+        finally:
+            await self._controls.cancel_background()
+        self._set_state("finished")
+
+    async def _train(self) -> None:
+        progress = self._progress
+        await self._publish()
+        await self._validate_and_save()
+        while step := self._admission.take(progress.step + 1):
+            rate = schedule.learning_rate(step.number, progress.total_steps, self._config)
+            if step.log.committed:  # the schedule may have been stretched since
+                rate = step.log.committed["metrics"]["learning_rate"]
+            self._commit(step, await self._trainer.train(step, rate))
+            await self._publish()
+            await self._validate_and_save()
+        await self._validate_and_save(last=True)
+        with folder_written_atomically(self._folder.path / "adapter") as folder:
+            await self._learner.save_adapter(folder)
+            self._started.pipeline.tokenizer.save(folder)
+
+    def _commit(self, step: Step, result: StepResult) -> None:
+        self._ledger.switch("checkpoint")
+        if not step.log.committed:
+            metrics = step_metrics(step, result)
+            step.log.commit(metrics | self._laps.lap(metrics["tokens_generated"]), result.advantages)
+        assert step.log.committed
+        self._progress.add_step(step.log.committed["metrics"])
+        self._trainer.weights_moved = False
+
+    async def _publish(self) -> None:
+        """The learner waits only for the export. The upload overlaps with its next step."""
+        self._ledger.switch("publishing")
+        version, sampler = self._progress.step, self._started.pipeline.sampler
+        sampler.offer(version, await self._learner.export())
+        self._controls.spawn(sampler.publish(version))
+        self._admission.version_made(version)
+
+    async def _validate_and_save(self, *, last: bool = False) -> None:
+        step, config, data = self._progress.step, self._config, self._started.val
+        due = last or step == 0 or (config.val_every and step % config.val_every == 0)
+        if data and due and step not in self._folder.validations:
+            self._ledger.switch("validation")
+            metrics = await self._controls.wait(validate(data, step, self._started.pipeline, self._folder))
+            self._progress.add_validation(metrics)
+        self._ledger.switch("checkpoint")
+        due = step and config.save_every and step % config.save_every == 0
+        overdue = step and time.monotonic() - self._saved_at >= config.save_minutes * 60
+        if last or due or overdue or step == self._folder.best_step():
+            await self._save()
+
+    async def _save(self) -> tuple[int, Path]:
+        step, checkpoints = self._progress.step, self._folder.checkpoints
+        with self._ledger.during("checkpoint"):
+            if step not in checkpoints.steps():
+                try:
+                    self._folder.sync_logs_after(step)
+                    with checkpoints.writing(RunPosition(step, self._rows.drawn)) as folder:
+                        await self._learner.save(folder)
+                except OSError as error:
+                    raise UnavailableError(
+                        f"Cannot save {checkpoints.path(step)}: {error.strerror}. Earlier checkpoints and "
+                        "the log are intact: make room, and run the same command again."
+                    ) from None
+                log.info("Saved %s", checkpoints.path(step))
+            checkpoints.tidy(self._config.keep_checkpoints, self._folder.best_step())
+        self._saved_at = time.monotonic()
+        return step, checkpoints.path(step)
+
+    async def _end_early(self, error: Exception) -> None:
+        self._ledger.switch("checkpoint")
+        await self._controls.cancel_background()
+        try:
+            if not self._trainer.weights_moved:
+                await self._save()
+        except (JudgeloopError, OSError) as obstacle:
+            log.warning("There is no last checkpoint, so a resume will replay the log: %s", obstacle)
+        try:
+            self._set_state("stopped" if isinstance(error, Stopped) else "failed", reason=str(error))
+        except OSError as obstacle:
+            log.warning("Cannot write summary.json: %s", obstacle.strerror)
+
+    def _set_state(self, state: str, reason: str | None = None) -> None:
+        self._progress.set_state(state)
+        steps = self._folder.steps
+        rows = {fate: sum(m[f"groups_{fate}"] for m in steps) for fate in ("trained", "filtered", "masked")}
+        rows |= {"remainder": self._rows.remainder, "overlong": self._started.train.overlong}
+        self._folder.write_summary(self._progress.summary(rows=rows, reason=reason))

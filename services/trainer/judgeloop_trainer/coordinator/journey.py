@@ -1,0 +1,38 @@
+"""Where a group's time went, so that a wait for it can be charged to its causes."""
+
+import time
+from collections import Counter, defaultdict
+
+STAGES = ("publishing", "rollout", "judge")
+
+
+class Journey:
+    """Follows the samples of one place in a step through the stages, over any replacements."""
+
+    def __init__(self, occupancy: Counter[str]) -> None:
+        self._occupancy = occupancy
+        self._stage: dict[int, tuple[str, float]] = {}
+        self._seconds: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._last = 0
+
+    def move(self, samples: list[int], stage: str | None) -> None:
+        """The samples enter `stage`, or with None have arrived."""
+        now = time.monotonic()
+        for sample in samples:
+            if sample in self._stage:
+                left, since = self._stage.pop(sample)
+                self._seconds[sample][left] += now - since
+                self._occupancy[left] -= 1
+            if stage:
+                self._stage[sample] = (stage, now)
+                self._occupancy[stage] += 1
+            self._last = sample
+
+    def stage_seconds(self) -> dict[str, float]:
+        """Of the sample that was awaited: one still on its way, or else the last to arrive."""
+        sample = next(iter(self._stage), self._last)
+        seconds = defaultdict(float, self._seconds[sample])
+        if sample in self._stage:
+            stage, since = self._stage[sample]
+            seconds[stage] += time.monotonic() - since
+        return seconds

@@ -1,0 +1,79 @@
+"""What the outside sees of a run: its state, its place, and its steps as they are committed."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from judgeloop_common.ledger import Ledger
+from judgeloop_trainer.coordinator.budget import Budget
+from judgeloop_trainer.coordinator.journey import STAGES
+from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
+
+IDLE_CAUSES = (*STAGES, "replay", "checkpoint", "validation", "pause")
+
+
+class Progress:
+    def __init__(self, folder: RunFolder, max_cost: float | None) -> None:
+        self.folder = folder
+        self.state = "starting"
+        self.step = 0
+        self.total_steps = 0
+        self.ledger = Ledger("judgeloop_trainer_learner", IDLE_CAUSES)
+        self.occupancy = Counter(dict.fromkeys(STAGES, 0))
+        self.budget = Budget(max_cost, folder.cost())
+        self.step_listeners: list[Callable[[Metrics], object]] = []
+        self.validation_listeners: list[Callable[[Metrics], object]] = []
+        self._started = time.monotonic()
+        self._changed = asyncio.Event()
+
+    def add_step(self, metrics: Metrics) -> None:
+        """A replayed step has its line already, unless the crash fell just after its commit."""
+        self.step = metrics["step"]
+        if self.step > len(self.folder.steps):
+            self.folder.add_step(metrics)
+            for listener in self.step_listeners:
+                listener(metrics)
+            self._notify()
+
+    def add_validation(self, metrics: Metrics) -> None:
+        self.folder.add_validation(metrics)
+        for listener in self.validation_listeners:
+            listener(metrics)
+
+    def set_state(self, state: str) -> None:
+        self.state = state
+        self._notify()
+
+    async def watch(self, after_step: int) -> AsyncIterator[Metrics]:
+        while True:
+            changed = self._changed
+            if after_step < len(self.folder.steps):
+                yield self.folder.steps[after_step]
+                after_step += 1
+            elif self.state in ("starting", "running"):
+                await changed.wait()
+            else:
+                return
+
+    def summary(self, **extra: Any) -> dict[str, Any]:
+        rewards = {step: metrics["reward_mean"] for step, metrics in self.folder.validations.items()}
+        compute, idle = self.ledger.totals()
+        return {
+            "status": self.state,
+            "step": self.step,
+            "total_steps": self.total_steps,
+            "val_reward_before": rewards.get(0),
+            "val_reward_after": rewards.get(self.step) if self.step else None,
+            "best_step": self.folder.best_step(),
+            "cost": self.budget.spent,
+            "wall_seconds": time.monotonic() - self._started,
+            "compute_seconds": compute,
+            "idle_seconds": idle,
+            **extra,
+        }
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

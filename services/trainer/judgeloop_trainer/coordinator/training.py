@@ -1,0 +1,159 @@
+"""One step's learning: from scored groups, as they arrive, to optimizer updates."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from judgeloop_common.errors import UnavailableError
+from judgeloop_common.ledger import COMPUTE, WAITING, Ledger
+from judgeloop_common.recipe import Recipe
+from judgeloop_trainer import advantages
+from judgeloop_trainer.coordinator.admission import Step
+from judgeloop_trainer.coordinator.controls import Controls
+from judgeloop_trainer.coordinator.journey import Journey
+from judgeloop_trainer.coordinator.learner_process import LearnerProcess
+from judgeloop_trainer.coordinator.rounds import RoundPacker
+from judgeloop_trainer.learner.messages import Bundle, Completion, Round, Update
+from judgeloop_trainer.samples import Group
+
+
+@dataclass
+class StepResult:
+    learning_rate: float
+    advantages: dict[int, list[float | None]] = field(default_factory=dict)
+    """By group, in the order of training. None is a sample outside the loss."""
+    updates: list[Update] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    """A group as the loss sees it."""
+
+    bundle: Bundle
+    """The samples that need computing."""
+    lengths: list[int]
+    """Of the samples that count in the denominator, which those without an advantage do too."""
+
+
+@dataclass
+class StepTrainer:
+    recipe: Recipe
+    learner: LearnerProcess
+    controls: Controls
+    ledger: Ledger
+    weights_moved: bool = False
+    """The learner is past the last committed step, and so must not be saved."""
+    _awaited: Journey | None = None
+
+    async def train(self, step: Step, learning_rate: float) -> StepResult:
+        result = StepResult(learning_rate)
+        algorithm = self.recipe.algorithm
+        try:
+            if algorithm.baseline == "group" and algorithm.updates_per_step == 1:
+                await self._train_as_groups_arrive(step, result)
+            else:
+                await self._train_on_whole_step(step, result)
+        finally:
+            self._end_wait(step)
+        return result
+
+    async def _train_as_groups_arrive(self, step: Step, result: StepResult) -> None:
+        packer, lessons = RoundPacker(self.recipe.train.micro_batch_tokens), []
+        async for group in self._arrivals(step):
+            lessons += self._lessons([group], result)
+            for bundles in packer.add(lessons[-1].bundle):
+                await self._accumulate(step, bundles)
+        self._refuse_many_failures(step)
+        for bundles in packer.flush():
+            await self._accumulate(step, bundles)
+        await self._update(step, lessons, result)
+
+    async def _train_on_whole_step(self, step: Step, result: StepResult) -> None:
+        groups = sorted([group async for group in self._arrivals(step)], key=lambda group: group.slot)
+        lessons = self._lessons(groups, result)
+        self._refuse_many_failures(step)
+        count = max(min(self.recipe.algorithm.updates_per_step, len(lessons)), 1)
+        parts = [lessons[start::count] for start in range(count)]
+        if self.recipe.algorithm.loss == "clip":
+            for part in parts[1:]:  # the first update's old logprobs are its own
+                await self._fix_old_logprobs(step, part)
+        for part in parts:
+            for bundles in self._rounds(part):
+                await self._accumulate(step, bundles)
+            await self._update(step, part, result)
+
+    async def _arrivals(self, step: Step) -> AsyncIterator[Group]:
+        """Leaves the ledger's wait open across groups, for the one that fills a round to answer for."""
+        while step.journeys:
+            self.ledger.switch("replay" if step.log.committed else WAITING)
+            self._awaited = next(iter(step.journeys.values()))  # if the run ends before any arrives
+            slot, group = await self.controls.wait(step.arrivals.get())
+            self._awaited = step.journeys.pop(slot)
+            if group:
+                yield group
+
+    def _lessons(self, groups: list[Group], result: StepResult) -> list[_Lesson]:
+        algorithm = self.recipe.algorithm
+        rewards = [
+            [advantages.shaped(s.reward, len(s.tokens), algorithm.overlong_shaping) for s in group.in_order()]
+            for group in groups
+        ]
+        always_computed = bool(algorithm.kl_coef or algorithm.entropy_coef)
+        lessons = []
+        for group, values in zip(groups, advantages.advantages(rewards, algorithm), strict=True):
+            lesson = _Lesson(Bundle(group.prompt_ids, []), [])
+            for place, sample in enumerate(group.in_order()):
+                if algorithm.overlong_filter and sample.truncated:
+                    values[place] = None
+                if (advantage := values[place]) is not None:
+                    lesson.lengths.append(len(sample.tokens))
+                    if advantage or always_computed:
+                        weight = advantages.token_weight(len(sample.tokens), algorithm)
+                        lesson.bundle.completions.append(
+                            Completion(sample.tokens, sample.logprobs, advantage, weight)
+                        )
+            result.advantages[group.id] = values
+            lessons.append(lesson)
+        return lessons
+
+    def _refuse_many_failures(self, step: Step) -> None:
+        verdicts = [sample.verdict for group in step.log.groups.values() for sample in group.samples.values()]
+        failed = [verdict for verdict in verdicts if verdict and verdict.status == "failed"]
+        if not step.log.committed and len(failed) > self.recipe.train.max_failed_share * len(verdicts):
+            raise UnavailableError(
+                f"Step {step.number} was not committed: {len(failed)} of its {len(verdicts)} samples have no "
+                f"verdict, which is more than train.max_failed_share. One of them: {failed[0].reason}"
+            )
+
+    async def _fix_old_logprobs(self, step: Step, lessons: list[_Lesson]) -> None:
+        for bundles in self._rounds(lessons):
+            await self._begin_round(step)
+            completions = [completion for bundle in bundles for completion in bundle.completions]
+            for completion, logprobs in zip(completions, await self.learner.score(bundles), strict=True):
+                completion.old_logprobs = logprobs
+
+    async def _accumulate(self, step: Step, bundles: Round) -> None:
+        await self._begin_round(step)
+        await self.learner.accumulate(bundles)
+
+    async def _update(self, step: Step, lessons: list[_Lesson], result: StepResult) -> None:
+        self._end_wait(step)
+        lengths = [length for lesson in lessons for length in lesson.lengths]
+        denominator = advantages.denominator(
+            lengths, self.recipe.algorithm, self.recipe.rollout.max_new_tokens
+        )
+        self.weights_moved = True
+        result.updates.append(await self.learner.update(denominator, result.learning_rate))
+
+    async def _begin_round(self, step: Step) -> None:
+        self._end_wait(step)
+        if not self.weights_moved:
+            await self.controls.safe_point()
+
+    def _end_wait(self, step: Step) -> None:
+        self.ledger.switch("replay" if step.log.committed else COMPUTE)
+        # A group that was in no stage came whole from the log.
+        self.ledger.settle((self._awaited and self._awaited.stage_seconds()) or {"replay": 1})
+
+    def _rounds(self, lessons: list[_Lesson]) -> list[Round]:
+        packer = RoundPacker(self.recipe.train.micro_batch_tokens)
+        return [bundles for lesson in lessons for bundles in packer.add(lesson.bundle)] + packer.flush()

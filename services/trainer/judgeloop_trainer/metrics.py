@@ -1,0 +1,53 @@
+"""The trainer's Prometheus metrics, read from `Progress` at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from judgeloop_trainer.coordinator.progress import Progress
+
+_PREFIX = "judgeloop_trainer"
+
+# Keys of metrics.jsonl.
+_LAST_STEP = {
+    "reward_mean": "The last step's mean reward.",
+    "loss": "The last step's loss.",
+    "grad_norm": "The last step's gradient norm, before clipping.",
+    "entropy": "The policy's entropy per token in the last step.",
+    "logprob_gap": "The last step's mean absolute difference between sampler and learner logprobs.",
+    "staleness_max": "How many versions behind the last step's oldest sample was.",
+    "staleness_mean": "How many versions behind the last step's samples were on average.",
+    "step_seconds": "How long the last step took.",
+}
+_WHOLE_RUN = {
+    "samples": "Samples in committed steps.",
+    "samples_failed": "Samples that were masked because the judge gave no verdict.",
+    "samples_rejected": "Samples that the judge rejected.",
+    "tokens_generated": "Tokens sampled in committed steps.",
+    "tokens_trained": "Tokens that the learner computed a loss for.",
+    "updates_non_finite": "Updates that were skipped because their gradient was not finite.",
+}
+
+
+class TrainerCollector(Collector):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def collect(self) -> Iterator[Metric]:
+        progress, steps = self._progress, self._progress.folder.steps
+        yield from progress.ledger.collect()
+        yield GaugeMetricFamily(f"{_PREFIX}_step", "The last committed step.", progress.step)
+        yield GaugeMetricFamily(
+            f"{_PREFIX}_planned_steps", "The steps of the whole run.", progress.total_steps
+        )
+        yield CounterMetricFamily(f"{_PREFIX}_judge_cost", "What the judge has cost.", progress.budget.spent)
+        queued = GaugeMetricFamily(f"{_PREFIX}_queued_samples", "Samples in each stage.", labels=["stage"])
+        for stage, samples in progress.occupancy.items():
+            queued.add_metric([stage], samples)
+        yield queued
+        for key, meaning in _WHOLE_RUN.items():
+            yield CounterMetricFamily(f"{_PREFIX}_{key}", meaning, sum(metrics[key] for metrics in steps))
+        for key, meaning in _LAST_STEP.items():
+            if steps and steps[-1][key] is not None:
+                yield GaugeMetricFamily(f"{_PREFIX}_{key}", meaning, steps[-1][key])

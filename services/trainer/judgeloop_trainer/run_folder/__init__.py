@@ -1,0 +1,1 @@
+"""What a run stores. docs/run-folder.md describes each format."""

@@ -1,0 +1,143 @@
+"""manifest.json: what a run must keep the same, and a record of each time that it started."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import logging
+import platform
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.files import write_atomically
+from judgeloop_common.recipe import Recipe, dump_recipe
+from judgeloop_trainer.run_folder import versions
+
+log = logging.getLogger(__name__)
+
+# With other values, the logged samples or the checkpoint would no longer belong to the run.
+_FIXED = (
+    *("model.name", "model.lora.", "model.adapter", "algorithm."),
+    *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p"),
+    *(
+        "train.seed",
+        "train.prompts_per_step",
+        "train.group_size",
+        "train.val_samples",
+        "train.val_temperature",
+    ),
+    *("data_hash.", "grader_hash."),
+)
+_FREE = ("algorithm.preset", "algorithm.max_sampling_batches")
+_LIBRARIES = ("judgeloop", "torch", "transformers", "peft", "tokenizers", "vllm")
+_PACKAGES = ("judgeloop_client", "judgeloop_common", "judgeloop_trainer")
+
+Hashes = dict[str, str | None]
+
+
+def refuse_changes(recipe: Recipe, data: Hashes | None = None, graders: Hashes | None = None) -> None:
+    """Raise if the run in `recipe.run_dir` cannot go on under this recipe, and these hashes if given.
+
+    `data` holds the digests of "train" and "val", and `graders` the grader hash of each task in use.
+    """
+    folder = recipe.run_dir
+    manifest = _read(folder)
+    if manifest is None:
+        for name in ("recipe.yaml", "adapter", "checkpoints", "metrics.jsonl", "summary.json"):
+            if (folder / name).exists():
+                raise InputError(
+                    f"{folder} is not a run's folder, and its {name} would be lost. Set run_dir."
+                )
+    elif any((folder / "rollouts").glob("*.jsonl")):
+        changes = _changes(manifest["settings"], _settings(recipe, data, graders))
+        refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
+        if refused:
+            raise InputError(
+                f"The run in {folder} cannot go on, because what it has stored depends on what changed:"
+                + "".join(f"\n  {text}" for text in refused)
+                + "\nUndo that, or set another run_dir."
+            )
+
+
+def record_start(recipe: Recipe, data: Hashes, graders: Hashes, *, from_step: int, total_steps: int) -> None:
+    """Add this start to the manifest, and write the resolved recipe beside it."""
+    refuse_changes(recipe, data, graders)
+    manifest = _read(recipe.run_dir) or {"format_version": versions.RUN_FOLDER, "settings": {}, "starts": []}
+    resolved = dump_recipe(recipe)
+    settings = _settings(recipe, data, graders) | {"total_steps": total_steps}
+    changes = _changes(manifest["settings"], settings)
+    for key, text in changes.items():
+        if not key.endswith(("url", "_port")):  # `run` picks new ones every time
+            log.warning("Changed since the last start: %s", text)
+    if changes.keys() & {"total_steps"} and (
+        recipe.train.schedule != "constant" or recipe.train.warmup_share
+    ):
+        log.warning("The learning rate now follows the schedule of a run of %d steps.", total_steps)
+    start = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "from_step": from_step,
+        "recipe_hash": hashlib.sha256(resolved.encode()).hexdigest()[:16],
+        "data_hashes": data,
+        "grader_hashes": graders,
+        "code_hash": _code_hash(),
+        "versions": _library_versions(),
+        "changes": list(changes.values()),
+    }
+    manifest |= {"settings": settings, "starts": [*manifest["starts"], start]}
+    write_atomically(recipe.run_dir / "manifest.json", json.dumps(manifest, indent=2) + "\n")
+    write_atomically(recipe.run_dir / "recipe.yaml", resolved)
+
+
+def _read(folder: Path) -> dict[str, Any] | None:
+    path = folder / "manifest.json"
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_text())
+        versions.require_known(manifest, versions.RUN_FOLDER, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is not the manifest of a judgeloop run. Set another run_dir.") from None
+    return manifest
+
+
+def _settings(recipe: Recipe, data: Hashes | None, graders: Hashes | None) -> dict[str, Any]:
+    sections = json.loads(recipe.model_dump_json(include={"model", "rollout", "algorithm", "train"}))
+    # One value, so that turning it on or off is a change and not a key that only one side has.
+    sections["algorithm"]["overlong_shaping"] = json.dumps(sections["algorithm"]["overlong_shaping"])
+    return _flatten(sections | {"data_hash": data or {}, "grader_hash": graders or {}})
+
+
+def _flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """Keys that only one side has are no change: a later release may add some."""
+    return {
+        key: f"{key}: {before[key]} -> {now[key]}" for key in now if before.get(key, now[key]) != now[key]
+    }
+
+
+def _code_hash() -> str:
+    """Tells two checkouts of one version apart."""
+    digest = hashlib.sha256()
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        for source in sorted(Path(spec.origin).parent.rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _library_versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
