@@ -1,13 +1,27 @@
 """`judgeloop serve judge`."""
 
+from typing import Annotated
+
+import typer
+
 from judgeloop.arguments import Announce, EnvFiles, RecipeAndOverrides, split_recipe
 from judgeloop.lifetime import run_service
 from judgeloop_common.recipe import JudgeRecipe, load_recipe
 
+Tasks = Annotated[
+    list[str] | None, typer.Option("--task", metavar="NAME", help="Serve only this task. May be repeated.")
+]
 
-def judge(arguments: RecipeAndOverrides = None, env_file: EnvFiles = None, announce: Announce = None) -> None:
-    """Score responses over HTTP and gRPC."""
-    recipe = load_recipe(JudgeRecipe, *split_recipe(arguments))
+
+def judge(
+    arguments: RecipeAndOverrides = None,
+    task: Tasks = None,
+    env_file: EnvFiles = None,
+    announce: Announce = None,
+) -> None:
+    """Score responses over HTTP and gRPC. Without a recipe, the environment names the model."""
+    config = load_recipe(JudgeRecipe, *split_recipe(arguments)).judge
+    from judgeloop_judge.catalog import narrowed
     from judgeloop_judge.service import serve
 
-    run_service(serve(recipe.judge, announce))
+    run_service(serve(narrowed(config, task) if task else config, announce))

@@ -1,23 +1,18 @@
 """A judge's tasks. A task is a grader with its settings, and `weighted` makes one grader of several."""
 
-import re
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import regex
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from judgeloop_common.recipe.abforge import AbforgeTask1, AbforgeTask2
 from judgeloop_common.recipe.backends import BackendConfig
-from judgeloop_common.recipe.base import Section
+from judgeloop_common.recipe.base import RecipePath, Section
+from judgeloop_common.recipe.graders import CallSettings, GraderConfig, ModelGrader, Read, Weight
 
 MAX_CRITERIA = 96
 """Each is a property of the verdict's schema, of which Azure allows 100."""
-
-
-def _readable(read: str) -> str:
-    if not re.fullmatch(r"all|answer|<[A-Za-z][\w-]*>", read):
-        raise ValueError(f"write all, answer or a tag such as <Result>, not {read!r}.")
-    return read
 
 
 def _compiles(pattern: str) -> str:
@@ -28,45 +23,16 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
-Read = Annotated[str, AfterValidator(_readable)]
-Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
+def _shows_the_response(template: str) -> str:
+    import jinja2.meta  # here, so that the command starts without it
 
-
-class GraderConfig(Section):
-    asks_model: ClassVar[bool] = False
-    needs_writer: ClassVar[bool] = False
-    needs_group: ClassVar[bool] = False
-
-    weight: Weight = 1
-    """For a part of a `weighted` grader: what its score is multiplied by."""
-    rejected_score: float | None = None
-    """For a task: the score of a sample that the judge's model cannot take, being filtered or too long.
-    By default the lowest score that the grader can give, or 0 if it has none."""
-    mask_rejected: bool = False
-    """For a task: the trainer leaves such samples out, so that they escape any penalty."""
-
-
-class CallSettings(GraderConfig):
-    """Each is taken from the enclosing grader, or from the `judge` section, unless it is given."""
-
-    backend: BackendConfig | None = None
-    """The model that this grader asks, in place of `judge.backend`."""
-    timeout_seconds: PositiveFloat | None = None
-    """In place of `judge.timeout_seconds`."""
-    max_retries: NonNegativeInt | None = None
-    """In place of `judge.max_retries`."""
-    max_output_tokens: Annotated[int, Field(ge=16)] | None = None
-    """In place of `judge.max_output_tokens`."""
-
-
-class ModelGrader(CallSettings):
-    asks_model = True
-
-    read: Read = "answer"
-    """What is graded: the `answer` that follows any thinking, `all` of the response, or the text in a
-    tag such as `<Result>`."""
-    show_prompt: bool = True
-    """Show the judge the prompt. Without it a judgement is shorter and cheaper."""
+    try:
+        names = jinja2.meta.find_undeclared_variables(jinja2.Environment().parse(template))
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"line {error.lineno} is not valid Jinja: {error.message}") from None
+    if "response" not in names or names - {"prompt", "response", "reference", "extra"}:
+        raise ValueError("it must use {{ response }}, and may use only prompt, reference and extra besides.")
+    return template
 
 
 class Criterion(Section):
@@ -95,6 +61,59 @@ class RubricTask(ModelGrader):
         if self.criteria and max(criterion.weight for criterion in self.criteria) <= 0:
             raise ValueError("at least one criterion needs a positive weight.")
         return self
+
+
+class EquivalenceTask(ModelGrader):
+    grader: Literal["equivalence"]
+    """1 if the judge finds that the answer says the same as the row's reference, and else 0."""
+
+
+class CoverageTask(ModelGrader):
+    needs_writer = True
+
+    grader: Literal["coverage"]
+    """How well the response's list covers the row's weighted `references`. An item counts for only one."""
+    context: list[str] = []
+    """Fields of the row that the judge is shown too."""
+
+
+class ScaleTask(CallSettings):
+    asks_model = True
+    needs_writer = True
+
+    grader: Literal["scale"]
+    """A rating from 1 to `levels` under your own prompt, mapped to a score from 0 to 1."""
+    template: Annotated[str, AfterValidator(_shows_the_response)]
+    """Jinja, rendered in its sandbox with prompt, response, reference and extra. Put the response last."""
+    levels: int = Field(5, ge=2, le=100)
+    """The highest rating."""
+    read: Read = "answer"
+    """What is graded: the `answer` that follows any thinking, `all`, or a tag such as `<Result>`."""
+
+
+class ListwiseTask(ModelGrader):
+    needs_writer = True
+    needs_group = True
+
+    grader: Literal["listwise"]
+    """One call sees a whole group in shuffled order, and scores each response from 0 to 1."""
+    goal: str = "The response does what the prompt asks, correctly and helpfully."
+    """What makes a response good."""
+    context: list[str] = []
+    """Fields of the row that the judge is shown too. `reference` is its reference answer."""
+
+
+class PythonTask(GraderConfig):
+    grader: Literal["python"]
+    """Your own function, in processes of its own. It returns a number, or a dict with `score`."""
+    file: RecipePath
+    """The Python file."""
+    function: str = "score"
+    """It gets those of prompt, response, reference, extra, tokens and truncated that it names."""
+    timeout_seconds: PositiveFloat = 30
+    """A call that takes longer is killed, and fails."""
+    workers: PositiveInt = 4
+    """Calls that run at once."""
 
 
 class MathTask(GraderConfig):
@@ -158,7 +177,19 @@ class WeightedTask(CallSettings):
 
 
 TaskConfig = Annotated[
-    RubricTask | MathTask | RegexTask | LengthTask | RepetitionTask | WeightedTask,
+    RubricTask
+    | EquivalenceTask
+    | CoverageTask
+    | ScaleTask
+    | ListwiseTask
+    | PythonTask
+    | MathTask
+    | RegexTask
+    | LengthTask
+    | RepetitionTask
+    | WeightedTask
+    | AbforgeTask1
+    | AbforgeTask2,
     Field(discriminator="grader"),
 ]
 

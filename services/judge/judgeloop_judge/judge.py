@@ -13,8 +13,9 @@ from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Case, Failed, Group, Rejected, Row
+from judgeloop_judge.catalog import served_tasks
 from judgeloop_judge.metrics import Metrics
-from judgeloop_judge.tasks import Task, Workshop, served_tasks
+from judgeloop_judge.tasks import Task, Workshop
 from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS, parse_object
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,9 @@ class Judge:
             for outcome in ("scored", "rejected", "failed"):
                 self._metrics.verdicts.labels(name, outcome)
 
+    def task(self, name: str | None) -> Task:
+        return self.tasks[resolve_task(name, self.tasks)]
+
     async def score(self, request: pb.ScoreRequest) -> list[pb.Verdict]:
         """Raises `InputError` for a request that is itself wrong. Any other trouble is in the verdicts."""
         extra = parse_object(request.extra_json or "{}", "extra_json")
@@ -50,7 +54,7 @@ class Judge:
         return await self.score_group(request.task, Group(row, request.responses, request.fresh))
 
     async def score_group(self, task_name: str | None, group: Group) -> list[pb.Verdict]:
-        task = self.tasks[resolve_task(task_name, self.tasks)]
+        task = self.task(task_name)
         count = len(group.responses)
         if not 0 < count <= MAX_ITEMS:
             raise InputError(f"A request needs 1 to {MAX_ITEMS} responses, not {count}.")

@@ -12,10 +12,11 @@ from judgeloop_common.recipe.tasks import TaskConfig, leaves
 from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Row
+from judgeloop_judge.catalog import narrowed, served_tasks
 from judgeloop_judge.graders.base import Grader
 from judgeloop_judge.judge import Judge
 from judgeloop_judge.metrics import Metrics
-from judgeloop_judge.tasks import Workshop, served_tasks
+from judgeloop_judge.tasks import Workshop
 
 __all__ = ["calls_per_group", "estimate_cost", "row_problem", "served_tasks", "trial_call"]
 
@@ -54,8 +55,7 @@ def estimate_cost(config: JudgeConfig, task: str, input_tokens: float, output_to
 
 async def trial_call(config: JudgeConfig, request: pb.ScoreRequest) -> pb.Verdict:
     """One real judgement in this process, which starts only the models that the request's task needs."""
-    tasks = served_tasks(config)
-    name = resolve_task(request.task, tasks)
-    judge = Judge(config.model_copy(update={"tasks": {name: tasks[name]}, "cache": None}))
+    name = resolve_task(request.task, served_tasks(config))
+    judge = Judge(narrowed(config, [name]).model_copy(update={"cache": None}))
     async with judge.running():
         return (await judge.score(request))[0]

@@ -12,8 +12,10 @@ from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_common.v1 import judge_pb2_grpc
+from judgeloop_judge.http.foreign import foreign_routes
 from judgeloop_judge.http.rewards import reward_routes
 from judgeloop_judge.judge import Judge
+from judgeloop_judge.welcome import welcome
 
 
 class _Servicer(judge_pb2_grpc.JudgeServiceServicer):
@@ -37,8 +39,10 @@ async def serve(config: JudgeConfig, announce: Path | None = None) -> None:
     judge = Judge(config, server.registry)
     judge_pb2_grpc.add_JudgeServiceServicer_to_server(_Servicer(judge), server.grpc)
     server.app.include_router(reward_routes(judge))
+    server.app.include_router(foreign_routes(judge))
     # The ports open before the models load, and close before they stop, so that calls can drain.
-    async with AsyncExitStack() as models, server.listening(announce):
+    async with AsyncExitStack() as models, server.listening(announce) as where:
         await models.enter_async_context(judge.running())
         await server.set_ready()
+        print(welcome(judge, where.http_url), flush=True)
         await asyncio.Event().wait()

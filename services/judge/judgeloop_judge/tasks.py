@@ -2,26 +2,19 @@
 
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from judgeloop_common.recipe.backends import BackendConfig, EmbeddedBackend, OpenAIBackend, VllmBackend
+from judgeloop_common.recipe.graders import CallSettings, GraderConfig
 from judgeloop_common.recipe.judge import JudgeConfig
-from judgeloop_common.recipe.tasks import (
-    CallSettings,
-    GraderConfig,
-    MathTask,
-    RubricTask,
-    TaskConfig,
-    WeightedTask,
-    leaves,
-)
+from judgeloop_common.recipe.tasks import TaskConfig, WeightedTask, leaves
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import Backend
 from judgeloop_judge.backends.embedded import LocalBackend
-from judgeloop_judge.backends.urls import NO_MODEL, default_url
+from judgeloop_judge.backends.urls import NO_MODEL, endpoint_url
 from judgeloop_judge.cache import VerdictCache
 from judgeloop_judge.graders import GRADERS
 from judgeloop_judge.graders.base import Grader
@@ -31,13 +24,6 @@ from judgeloop_judge.model import Model, Terms, Wallet, digest
 log = logging.getLogger(__name__)
 
 _INHERITED = CallSettings.model_fields.keys() - GraderConfig.model_fields.keys()
-
-
-def served_tasks(config: JudgeConfig) -> Mapping[str, TaskConfig]:
-    """The recipe's tasks, or else the built-in ones that its backend can judge."""
-    if config.tasks:
-        return config.tasks
-    return {"rubric": RubricTask(grader="rubric"), "math": MathTask(grader="math")}
 
 
 @dataclass(frozen=True)
@@ -73,7 +59,8 @@ class Workshop:
         key = terms.backend.model_dump_json()
         if key not in self._backends:
             self._backends[key] = self._backend(terms.backend)
-            if not self._config.tasks and terms.backend == OpenAIBackend() and not default_url():
+            unnamed = isinstance(terms.backend, OpenAIBackend) and not endpoint_url(terms.backend)
+            if unnamed and not self._config.tasks:
                 log.warning("%s Until then only the task `math` can score.", NO_MODEL)
             else:
                 self.resources.append(self._backends[key].running())

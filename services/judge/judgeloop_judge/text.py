@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 # What chat templates use to end a turn or the thinking. A server would read them as its own tokens.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?(?:think|s|(?:start|end)_of_turn)>)|\[(?=/?INST\])")
+_END_TOKEN = re.compile(r"\s*<(?:[|\uff5c][^<>]*[|\uff5c]|/s|eos|pad|end_of_turn)>\Z")
 
 
 def select(text: str, read: str) -> str:
@@ -40,6 +41,14 @@ def tagged(text: str, tag: str) -> str | None:
     """The text in the last complete pair of tags. An earlier pair is a draft."""
     pairs = list(blocks(text, tag))
     return pairs[-1][1] if pairs else None
+
+
+def without_end_tokens(text: str) -> str:
+    """Without the end-of-turn and padding tokens that a decoder left at its end."""
+    end = len(text.rstrip())
+    while token := _END_TOKEN.search(text, max(0, end - 40), end):
+        end = token.start()
+    return text[:end]
 
 
 def estimate_tokens(text: str) -> int:

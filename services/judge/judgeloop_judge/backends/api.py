@@ -1,6 +1,7 @@
 """A model behind an OpenAI-compatible API: every attempt that one verdict takes, under one retry budget."""
 
 import asyncio
+import logging
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -22,6 +23,8 @@ from judgeloop_judge.backends.hedging import HedgePolicy, race
 from judgeloop_judge.backends.urls import NO_MODEL, endpoints, find_route
 from judgeloop_judge.case import Failed, Rejected
 from judgeloop_judge.metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 _BACKOFF = tenacity.wait_exponential_jitter(0.5, max=30, jitter=0.5)
 _LONG_HINT_PAUSE_SECONDS = 60
@@ -89,6 +92,7 @@ class ApiBackend:
                 quotas = endpoint.requests_per_minute, endpoint.tokens_per_minute
                 gates.append(Gate(self._limits.max_concurrency, *quotas))
                 self._export(gates[-1], route.name)
+                log.info("The judge asks %s through the %s API", route.name, route.api)
             self._dispatcher = Dispatcher(gates)
             self._name = self._connections[0].route.name
             self._metrics.queue_depth.labels(self._name).set_function(lambda: self._dispatcher.waiting)

@@ -21,7 +21,6 @@ from judgeloop_judge.backends.faults import Fault, Kind, classify
 from judgeloop_judge.backends.urls import Route, variable
 from judgeloop_judge.backends.wire import read_usage, read_verdict, request_body
 
-_KEY_VARIABLES = {"azure": "AZURE_OPENAI_API_KEY", "openai": "OPENAI_API_KEY", "other": "JUDGE_API_KEY"}
 _CONNECT_SECONDS = 10
 _MAX_MESSAGE = 500
 
@@ -44,17 +43,13 @@ async def find_credential(
 ) -> Credential:
     if config.auth == "entra":
         return await _entra(config.entra_scope, stack)
-    name = endpoint.api_key_env or _KEY_VARIABLES[route.provider]
+    name = endpoint.api_key_env or route.key_variable
     header = "api-key" if route.dated else "Authorization"
-    if not endpoint.api_key_env and not variable(name):
-        if route.provider == "azure" and variable("AZURE_OPENAI_AD_TOKEN"):
-            name, header = "AZURE_OPENAI_AD_TOKEN", "Authorization"
-        elif variable("JUDGE_API_KEY") and (
-            endpoint.url is None or endpoint.url == variable("JUDGE_API_BASE")
-        ):
-            name = "JUDGE_API_KEY" if variable("JUDGE_API_BASE") else name
+    if name == "AZURE_OPENAI_API_KEY" and not variable(name) and variable("AZURE_OPENAI_AD_TOKEN"):
+        name, header = "AZURE_OPENAI_AD_TOKEN", "Authorization"
     key = variable(name)
-    if key is None and (endpoint.api_key_env or route.provider != "other"):
+    if key is None and name != "JUDGE_API_KEY":
+        # Somebody who put the key itself in `api_key_env` must not find it in the log.
         shown = name if re.fullmatch(r"[A-Z][A-Z_\d]*", name) else "the variable that api_key_env names"
         raise InputError(f"The judge's model at {route.name} needs a key. Set {shown}, or use --env-file.")
     if key and not re.fullmatch(r"[!-~]+", key):

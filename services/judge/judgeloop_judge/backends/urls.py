@@ -24,7 +24,8 @@ class Route:
     url: str
     api: Api
     model: str
-    provider: Literal["azure", "openai", "other"]
+    key_variable: str
+    """Where its key is by default. One provider's key must never be sent to another."""
     dated: bool = False
     """One of Azure's routes with an api-version, which take a key only in the `api-key` header."""
 
@@ -42,22 +43,20 @@ def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
-def default_url() -> str | None:
-    openai = "https://api.openai.com/v1" if variable("OPENAI_API_KEY") and variable("JUDGE_MODEL") else None
-    return variable("AZURE_OPENAI_ENDPOINT") or variable("JUDGE_API_BASE") or openai
-
-
 def endpoints(config: OpenAIBackend) -> list[Endpoint]:
     """The backend's own endpoint and its replicas, each complete."""
     first = Endpoint(**{key: getattr(config, key) for key in Endpoint.model_fields})
     return [first, *(first.model_copy(update=e.model_dump(exclude_none=True)) for e in config.replicas)]
 
 
+def endpoint_url(endpoint: Endpoint) -> str | None:
+    on_openai = variable("OPENAI_API_KEY") and (endpoint.model or variable("JUDGE_MODEL"))
+    named = endpoint.url or variable("AZURE_OPENAI_ENDPOINT") or variable("JUDGE_API_BASE")
+    return named or ("https://api.openai.com/v1" if on_openai else None)
+
+
 def find_route(endpoint: Endpoint, api: Api | None) -> Route:
-    pasted = endpoint.url or default_url()
-    if pasted is None and endpoint.model and variable("OPENAI_API_KEY"):
-        pasted = "https://api.openai.com/v1"
-    if pasted is None:
+    if (pasted := endpoint_url(endpoint)) is None:
         raise InputError(NO_MODEL)
     origin, path, query = _split(pasted)
     host = urlsplit(origin).hostname or ""
@@ -68,25 +67,25 @@ def find_route(endpoint: Endpoint, api: Api | None) -> Route:
     dated = "api-version=" in query and bool(deployment or path.endswith("/openai"))
     azure = dated or deployment or host.endswith(_AZURE_HOSTS) or pasted == variable("AZURE_OPENAI_ENDPOINT")
 
-    model = unquote(deployment[1]) if deployment else endpoint.model
-    model = model or variable("AZURE_OPENAI_MODEL" if azure else "JUDGE_MODEL")
+    family = "AZURE_OPENAI" if azure else "OPENAI" if f".{host}".endswith(".api.openai.com") else "JUDGE"
+    if pasted == variable("JUDGE_API_BASE") and variable("JUDGE_API_KEY"):
+        family = "JUDGE"
+    api = api or ("chat" if deployment or family == "JUDGE" else "responses")
+    model_variable = "AZURE_OPENAI_MODEL" if family == "AZURE_OPENAI" else "JUDGE_MODEL"
+    model = unquote(deployment[1]) if deployment else endpoint.model or variable(model_variable)
     if not model:
-        raise InputError(
-            f"The judge's model at {host} has no name. Set judge.backend.model, "
-            f"or {'AZURE_OPENAI_MODEL' if azure else 'JUDGE_MODEL'}."
-        )
-    if not azure:
-        provider: Literal["openai", "other"] = "openai" if host.endswith("api.openai.com") else "other"
-        api = api or ("responses" if provider == "openai" else "chat")
-        return Route(f"{origin}{path or '/v1'}{_PATHS[api]}{query}", api, model, provider)
+        raise InputError(f"Name the judge's model at {host}: set judge.backend.model or {model_variable}.")
+    if azure:
+        path, query = _on_azure(path, query, dated, model if api == "chat" else None)
+    return Route(f"{origin}{path or '/v1'}{_PATHS[api]}{query}", api, model, f"{family}_API_KEY", dated)
 
-    api = api or ("chat" if deployment else "responses")
+
+def _on_azure(path: str, query: str, dated: bool, deployment: str | None) -> tuple[str, str]:
+    """What comes before Azure's own part of the path is a gateway's, and stays."""
     prefix = re.sub(r"(/openai(/v1|/deployments/[^/]+)?|/api/projects/[^/]+|/v1|/models)$", "", path)
-    if not dated:
-        kept = re.sub(r"api-version=\d[^&]*&?", "", query).rstrip("?&")  # v1 refuses a dated version
-        return Route(f"{origin}{prefix}/openai/v1{_PATHS[api]}{kept}", api, model, "azure")
-    middle = f"/deployments/{model}" if api == "chat" else ""
-    return Route(f"{origin}{prefix}/openai{middle}{_PATHS[api]}{query}", api, model, "azure", dated=True)
+    if dated:
+        return f"{prefix}/openai{f'/deployments/{deployment}' if deployment else ''}", query
+    return f"{prefix}/openai/v1", re.sub(r"api-version=\d[^&]*&?", "", query).rstrip("?&")  # v1 takes no date
 
 
 def _split(pasted: str) -> tuple[str, str, str]:

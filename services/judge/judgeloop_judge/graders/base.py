@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from judgeloop_common.recipe.tasks import GraderConfig
+from judgeloop_common.recipe.graders import GraderConfig
 from judgeloop_judge.case import Case, Grade, Row
 from judgeloop_judge.model import Model
 

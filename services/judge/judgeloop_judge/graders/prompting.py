@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.recipe.tasks import ModelGrader
+from judgeloop_common.recipe.graders import ModelGrader
 from judgeloop_judge.case import Row
 from judgeloop_judge.text import defuse
 

@@ -12,7 +12,7 @@ from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Group
 from judgeloop_judge.http import bodies
 from judgeloop_judge.http.plumbing import RewardRoute, describe
-from judgeloop_judge.judge import Judge
+from judgeloop_judge.judge import QUEUE_FULL, Judge
 from judgeloop_judge.untrusted import MAX_ITEMS
 
 
@@ -63,6 +63,8 @@ def reward_routes(judge: Judge) -> APIRouter:
         """Score several answers to one prompt. The reply is a 200 with a status for each."""
         group = Group(request.row(), [pb.Response(text=text) for text in request.responses], request.fresh)
         verdicts = await judge.score_group(request.task, group)
+        if verdicts[0].reason == QUEUE_FULL:
+            return bodies.failure_reply(verdicts[0])
         return JSONResponse({"results": [bodies.verdict_json(verdict) for verdict in verdicts]})
 
     @router.get("/tasks")

@@ -1,0 +1,57 @@
+"""Which tasks a judge serves: the recipe's or the built-in ones, with ABForge's variables applied."""
+
+from collections.abc import Collection
+
+from pydantic import ValidationError
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.abforge import AbforgeTask1, AbforgeTask2
+from judgeloop_common.recipe.backends import EmbeddedBackend
+from judgeloop_common.recipe.graders import CallSettings
+from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.recipe.tasks import MathTask, RubricTask, TaskConfig
+from judgeloop_judge.backends.urls import variable
+
+_ABFORGE_PREFIXES = {"abforge_task1": "TASK1_AZURE_", "abforge_task2": "TASK2_AZURE_"}
+_ABFORGE_SETTINGS = {
+    "REQUEST_TIMEOUT": "timeout_seconds",
+    "MAX_RETRIES": "max_retries",
+    "MAX_OUTPUT_TOKENS": "max_output_tokens",
+}
+
+
+def served_tasks(config: JudgeConfig) -> dict[str, TaskConfig]:
+    return {name: _with_variables(task) for name, task in (config.tasks or _built_in(config)).items()}
+
+
+def narrowed(config: JudgeConfig, names: Collection[str]) -> JudgeConfig:
+    """The same judge with only these tasks, and so with only their models."""
+    tasks = served_tasks(config)
+    for name in set(names) - tasks.keys():
+        raise InputError(f"The judge has no task `{name}`. It has: {', '.join(sorted(tasks))}.")
+    return config.model_copy(update={"tasks": {name: tasks[name] for name in names}})
+
+
+def _built_in(config: JudgeConfig) -> dict[str, TaskConfig]:
+    tasks: list[TaskConfig] = [
+        MathTask(grader="math"),
+        RubricTask(grader="rubric"),
+        AbforgeTask1(grader="abforge_task1"),
+        AbforgeTask2(grader="abforge_task2"),
+    ]
+    writes = not isinstance(config.backend, EmbeddedBackend)
+    return {task.grader: task for task in tasks if writes or not task.needs_writer}
+
+
+def _with_variables(task: TaskConfig) -> TaskConfig:
+    """A setting in the recipe's task wins over its variable."""
+    if prefix := _ABFORGE_PREFIXES.get(task.grader):
+        for suffix, key in _ABFORGE_SETTINGS.items():
+            if getattr(task, key) is None and (value := variable(prefix + suffix)):
+                try:
+                    task = task.model_copy(
+                        update={key: getattr(CallSettings.model_validate({key: value}), key)}
+                    )
+                except ValidationError as error:
+                    raise InputError(f"{prefix}{suffix} is {value!r}. {error.errors()[0]['msg']}.") from None
+    return task

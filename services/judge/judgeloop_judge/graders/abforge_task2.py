@@ -1,0 +1,42 @@
+"""ABForge's second task: write the plan of an ablation study."""
+
+from judgeloop_common.recipe.abforge import AbforgeTask2
+from judgeloop_judge.case import Case, Grade, Row
+from judgeloop_judge.graders.abforge_task1 import paper, rounded
+from judgeloop_judge.graders.base import Kit
+from judgeloop_judge.graders.checklist import Checklist
+from judgeloop_judge.graders.criteria import parse_rubric
+from judgeloop_judge.graders.prompting import required
+from judgeloop_judge.graders.rules import excess
+from judgeloop_judge.text import estimate_tokens, tagged
+
+_SUBJECT = "The response is the plan of an ablation study that should reach the goal, for the paper below."
+
+
+class Plan:
+    def __init__(self, config: AbforgeTask2, kit: Kit) -> None:
+        self._config = config
+        self._checklist = Checklist(kit.model(), partial_credit=config.partial_credit)
+        self.fingerprint = [self._checklist.fingerprint, _SUBJECT]
+
+    def score_range(self, row: Row) -> tuple[float, float]:
+        parse_rubric(required(row, "rubric"))
+        return 0, 1
+
+    async def grade(self, case: Case) -> Grade:
+        config, row = self._config, case.row
+        enclosed = tagged(case.response.text, config.tag)
+        plan = case.response.text if enclosed is None else enclosed
+        tokens = estimate_tokens(plan)
+        lacks_heading = any(heading.lower() not in plan.lower() for heading in config.headings)
+        penalties = {
+            "format_penalty": config.tag_penalty * (enclosed is None)
+            + config.heading_penalty * lacks_heading,
+            "length_penalty": config.length_penalty * excess(tokens, config.max_tokens, config.length_unit),
+        }
+        rubric = Grade(0.0, rationale=[])
+        if sum(penalties.values()) < 1:  # otherwise no verdict could lift the score above 0
+            about_row = {"Subject": _SUBJECT, "Paper": paper(row), "Goal": row.get("goal") or ""}
+            rubric = await self._checklist.grade(parse_rubric(required(row, "rubric")), plan, about_row, case)
+        parts = {"rubric_score": rubric.score, **penalties, "token_count": tokens}
+        return rounded(rubric.score - sum(penalties.values()), parts, rubric.rationale)

@@ -1,0 +1,52 @@
+"""A user's own Python function."""
+
+import hashlib
+import math
+from typing import Any
+
+from judgeloop_common.files import read_text
+from judgeloop_common.recipe.tasks import PythonTask
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.case import Case, Failed, Grade, Row
+from judgeloop_judge.graders.base import Kit
+from judgeloop_judge.workers import WorkerError, Workers
+
+
+class Function:
+    def __init__(self, config: PythonTask, kit: Kit) -> None:
+        self._config = config
+        self._workers = Workers(config.file, config.function, config.workers, config.timeout_seconds)
+        self.fingerprint = hashlib.sha256(read_text(config.file, "grader's file").encode()).hexdigest()
+        kit.keep_running(self._workers.running(check=True))
+
+    def score_range(self, row: Row) -> tuple[float, float]:
+        return -math.inf, math.inf
+
+    async def grade(self, case: Case) -> Grade:
+        response = case.response
+        try:
+            result = await self._workers.call(
+                prompt=case.row.prompt,
+                response=response.text,
+                reference=case.row.reference,
+                extra=case.row.extra,
+                tokens=response.tokens if response.HasField("tokens") else None,
+                truncated=response.truncated,
+            )
+        except TimeoutError:
+            raise self._failure(f"took more than {self._config.timeout_seconds:g} s") from None
+        except WorkerError as error:
+            raise self._failure(f"failed: {error}") from None
+        fields = result if isinstance(result, dict) else {"score": result}
+        numbers = {name: float(value) for name, value in fields.items() if _is_number(value)}
+        if "score" not in numbers:
+            raise self._failure(f"returned {result!r}, not a finite number or a dict with a `score`")
+        return Grade(numbers.pop("score"), numbers, fields.get("rationale"))
+
+    def _failure(self, what: str) -> Failed:
+        config = self._config
+        return Failed(pb.FAILURE_NO_VERDICT, f"`{config.function}` in {config.file.name} {what[:300]}.")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300

@@ -1,0 +1,61 @@
+"""A whole group in one call. Side by side, a judge tells apart responses that it would rate alike."""
+
+import asyncio
+import random
+from typing import Any
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.tasks import MAX_CRITERIA, ListwiseTask
+from judgeloop_judge import schemas
+from judgeloop_judge.backends.base import Query
+from judgeloop_judge.case import Case, Grade, Row
+from judgeloop_judge.graders.base import Kit
+from judgeloop_judge.graders.prompting import GROUND_RULES, background, sections
+from judgeloop_judge.text import fence, select
+
+_TOP = 10
+_INSTRUCTIONS = (
+    f"You compare responses to one prompt, and rate each from 0 to {_TOP} by how well it meets the goal. "
+    "A better response must get a higher rating, and the gap should show how much better it is. Their "
+    f"order means nothing. Give a one-sentence reason before each rating. {GROUND_RULES}"
+)
+_RATING = schemas.record({"reason": schemas.TEXT, "rating": schemas.one_of(range(_TOP + 1))})
+
+
+class Listwise:
+    def __init__(self, config: ListwiseTask, kit: Kit) -> None:
+        self._config = config
+        self._model = kit.model()
+        self.fingerprint = [self._model.identity, _INSTRUCTIONS, config.goal]
+
+    def score_range(self, row: Row) -> tuple[float, float]:
+        background(self._config, row, self._config.context)
+        return 0, 1
+
+    async def grade(self, case: Case) -> Grade:
+        text = select(case.response.text, self._config.read)
+        if not text.strip():
+            return Grade(0.0, rationale="There is no answer.")
+        work = case.group.shared_work
+        if self not in work:
+            work[self] = asyncio.create_task(self._compare(case))
+        entry = (await work[self])[text]
+        return Grade(entry["rating"] / _TOP, rationale=entry["reason"])
+
+    async def _compare(self, case: Case) -> dict[str, Any]:
+        """The verdict on each distinct text. Equal texts are shown once, so they score alike."""
+        config = self._config
+        texts = sorted({t for r in case.group.responses if (t := select(r.text, config.read)).strip()})
+        if len(texts) > MAX_CRITERIA:
+            raise InputError(f"A listwise grader compares at most {MAX_CRITERIA} responses.")
+        # Seeded by the texts, so that the same group finds its verdict in the cache.
+        random.Random(None if case.group.fresh else repr(texts)).shuffle(texts)
+        named = {f"response_{i}": text for i, text in enumerate(texts, 1)}
+        query = Query(
+            _INSTRUCTIONS,
+            sections({"Goal": config.goal} | background(config, case.row, config.context)),
+            "\n\n".join(fence(name, text) for name, text in named.items()),
+            schemas.numbered(response=(len(texts), _RATING)),
+        )
+        verdict = await self._model.write(query, case)
+        return {text: verdict[name] for name, text in named.items()}
