@@ -1,7 +1,7 @@
 """The idle ledger: every second of a worker is compute, or idle with a cause."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,17 +16,14 @@ WAITING = "waiting"
 class Ledger(Collector):
     """One account is always open, so the accounts add up to the wall clock."""
 
-    def __init__(
-        self, prefix: str, causes: Iterable[str], clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, prefix: str, causes: Iterable[str]) -> None:
         self.activity = STARTUP
         self._prefix = prefix
-        self._clock = clock
-        self._since = clock()
+        self._since = time.monotonic()
         self._seconds = dict.fromkeys((COMPUTE, STARTUP, *causes, WAITING), 0.0)
 
     def switch(self, activity: str) -> None:
-        now = self._clock()
+        now = time.monotonic()
         self._seconds[self.activity] += now - self._since
         self.activity, self._since = activity, now
 

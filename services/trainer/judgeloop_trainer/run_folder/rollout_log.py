@@ -83,7 +83,8 @@ class RolloutLog:
             case "group":
                 self.groups[record["id"]] = Group(**_decode(record))
             case "sample":
-                self.groups[record.pop("group")].samples[record["index"]] = Sample(**_decode(record))
+                group = self.groups[record.pop("group")]
+                group.samples[record["index"]] = Sample(**_decode(record))
             case "verdicts":
                 for entry in record["verdicts"]:
                     sample = self.groups[record["group"]].samples[entry.pop("sample")]

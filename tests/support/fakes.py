@@ -1,0 +1,153 @@
+"""Stand-ins for the three models. The services, the sockets and the coordinator around them are real."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import numpy as np
+
+from judgeloop_common.recipe.base import Listener
+from judgeloop_common.serving import Server
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_common.v1 import judge_pb2_grpc
+from judgeloop_rollout.engines import Sample
+from judgeloop_trainer.learner.messages import Adapter, Update
+from tests.support.models import EOS
+
+
+class Hooks:
+    """`before[name]` is awaited with the arguments of each such call, to delay, watch or break it."""
+
+    def __init__(self):
+        self.before = {}
+
+    async def hook(self, name, *arguments):
+        return await self.before[name](*arguments) if name in self.before else None
+
+    @asynccontextmanager
+    async def open(self, *_):
+        yield self
+
+
+class FakeEngine(Hooks):
+    """Samples random letters, decided by the seed."""
+
+    context_length = 1024
+
+    def __init__(self):
+        super().__init__()
+        self.generated = Counter()
+
+    async def generate(self, request, adapter):
+        async def sample(index, seed):
+            await self.hook("sample", seed)
+            stream = random.Random(seed)
+            tokens = [stream.randrange(67, 93) for _ in range(stream.randrange(5, 12))] + [EOS]
+            tokens = tokens[: request.max_new_tokens]
+            self.generated[seed] += 1
+            return Sample(index, tokens, [-1.0] * len(tokens))
+
+        tasks = [asyncio.create_task(sample(*pair)) for pair in enumerate(request.seeds)]
+        try:
+            for finished in asyncio.as_completed(tasks):
+                yield await finished
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def load(self, adapter, folder):
+        await self.hook("load")
+
+    async def unload(self, adapter):
+        pass
+
+    async def died(self):
+        await asyncio.Future()
+
+
+class FakeLearner(Hooks):
+    """Its weights are the list of what it has learnt, so a lost or doubled sample shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = []
+        self.rounds = []
+        self.updates = []
+        self._gradient = []
+
+    async def start(self, settings):
+        self.weights, self._gradient = [], []
+        await self.hook("start")
+
+    async def accumulate(self, bundles):
+        await self.hook("accumulate", bundles)
+        self.rounds.append(bundles)
+        self._gradient += [completion for bundle in bundles for completion in bundle.completions]
+
+    async def update(self, denominator, learning_rate):
+        await self.hook("update")
+        completions, self._gradient = self._gradient, []
+        self.updates.append((completions, denominator))
+        self.weights.append(
+            repr((sorted((c.tokens.tolist(), c.advantage) for c in completions), learning_rate))
+        )
+        tokens = sum(len(completion.tokens) for completion in completions)
+        return Update(
+            applied=bool(tokens), loss=0.0, grad_norm=1.0, tokens=tokens, token_means={"logprob_gap": 0}
+        )
+
+    async def score(self, bundles):
+        return [
+            np.full(len(c.tokens), -len(self.weights), np.float32) for b in bundles for c in b.completions
+        ]
+
+    async def export(self):
+        await self.hook("export")
+        return Adapter('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}', b"")
+
+    async def save(self, folder):
+        await self.save_adapter(folder)
+        await self.hook("save")
+
+    async def save_adapter(self, folder):
+        (folder / "weights.txt").write_text("\n".join(self.weights))
+
+    async def load(self, folder):
+        self.weights = (folder / "weights.txt").read_text().splitlines()
+
+
+def scored(score, cost=0.0):
+    return pb.Verdict(outcome=pb.OUTCOME_SCORED, score=score, usage=pb.Usage(calls=1, cost=cost))
+
+
+def failed(failure, cost=0.0):
+    return pb.Verdict(
+        outcome=pb.OUTCOME_FAILED, failure=failure, reason="planted", usage=pb.Usage(calls=1, cost=cost)
+    )
+
+
+class FakeJudge(Hooks, judge_pb2_grpc.JudgeServiceServicer):
+    """Scores by a hash of the text, unless the hook `verdict(request, response)` returns a verdict."""
+
+    def __init__(self):
+        super().__init__()
+        self.task = pb.TaskInfo(name="task", grader_hash="first")
+        self.requests = []
+
+    async def ListTasks(self, request, context):
+        return pb.ListTasksResponse(tasks=[self.task])
+
+    async def Score(self, request, context):
+        self.requests.append(request)
+        verdicts = [await self.hook("verdict", request, response) for response in request.responses]
+        usual = [scored(random.Random(response.text).random()) for response in request.responses]
+        return pb.ScoreResponse(verdicts=[own or other for own, other in zip(verdicts, usual, strict=True)])
+
+    @asynccontextmanager
+    async def listening(self, grpc_port=0):
+        server = Server("judge", Listener(http_port=0, grpc_port=grpc_port), pb.DESCRIPTOR)
+        judge_pb2_grpc.add_JudgeServiceServicer_to_server(self, server.grpc)
+        async with server.listening() as where:
+            await server.set_ready()
+            yield where.grpc_address

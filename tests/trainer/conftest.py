@@ -1,0 +1,78 @@
+import asyncio
+from contextlib import AsyncExitStack, suppress
+
+import pytest
+
+from judgeloop_client import TrainerClient
+from judgeloop_common.announcement import Announcement
+from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_rollout import service as rollout_service
+from judgeloop_trainer import service as trainer_service
+from tests.support.fakes import FakeEngine, FakeJudge, FakeLearner
+from tests.support.runs import read_json, read_lines, step_logs, write_recipe
+
+
+class Rig:
+    """The real trainer and rollout services in this process, over sockets, around fake models."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model, self.run_dir = folder, model, folder / "run"
+        self.engine, self.judge, self.learner = FakeEngine(), FakeJudge(), FakeLearner()
+        self.judge_up, self._rollout = AsyncExitStack(), None
+        self.write()
+
+    def write(self, **changes):
+        self.recipe = write_recipe(self.folder, self.model, **changes)
+
+    async def start_judge(self, port=0):
+        self.judge_address = await self.judge_up.enter_async_context(self.judge.listening(port))
+
+    async def start_rollout(self, port=0):
+        announce = self.folder / "rollout.json"
+        recipe = load_recipe(
+            Recipe, self.recipe, ["rollout.http_port=0", f"rollout.grpc_port={port}", "rollout.max_batch=512"]
+        )
+        self._rollout = asyncio.create_task(rollout_service.serve(recipe, announce, self.engine.open))
+        where = await self.until(lambda: Announcement.read(announce))
+        self.rollout_address, self.rollout_url = where.grpc_address, where.http_url
+
+    async def stop_rollout(self):
+        self._rollout.cancel()
+        with suppress(asyncio.CancelledError):
+            await self._rollout
+
+    async def train(self, *overrides):
+        """Run the trainer to its end, and return the lines of metrics.jsonl."""
+        addresses = [f"judge.url={self.judge_address}", f"rollout.url={self.rollout_address}"]
+        recipe = load_recipe(Recipe, self.recipe, [*addresses, "trainer.http_port=0", *overrides])
+        self.run_dir = recipe.run_dir
+        await trainer_service.serve(recipe, self.learner.open)
+        return self.metrics
+
+    async def ask(self, method):
+        def call():
+            with TrainerClient(self.run_dir) as client:
+                return getattr(client, method)()
+
+        return await asyncio.to_thread(call)
+
+    async def until(self, condition):
+        async with asyncio.timeout(60):
+            while not (value := condition()):
+                await asyncio.sleep(0.005)
+        return value
+
+    metrics = property(lambda self: read_lines(self.run_dir / "metrics.jsonl"))
+    summary = property(lambda self: read_json(self.run_dir / "summary.json"))
+    logs = property(lambda self: step_logs(self.run_dir))
+    saved = property(
+        lambda self: sorted(int(p.name[12:]) for p in self.run_dir.glob("checkpoints/global_step_*"))
+    )
+
+
+@pytest.fixture
+async def rig(tmp_path, tiny_model):
+    rig = Rig(tmp_path, tiny_model)
+    await asyncio.gather(rig.start_judge(), rig.start_rollout())
+    yield rig
+    await asyncio.gather(rig.judge_up.aclose(), rig.stop_rollout())
