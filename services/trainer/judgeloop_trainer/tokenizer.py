@@ -20,8 +20,11 @@ from judgeloop_common.recipe.model import ModelConfig
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 _OPEN_THINK = re.compile(r"(<think>)\s*\Z", re.IGNORECASE)
 _PREFILL_TOKENS = 16
-_TEMPLATE_DATE = date(2025, 1, 1)
-"""Some chat templates print today's date, which would change every prompt of a run that resumes tomorrow."""
+
+
+def _fixed_date(pattern: str) -> str:
+    """Some chat templates print today's date, which would change the prompts of a run that resumes later."""
+    return date(2025, 1, 1).strftime(pattern)
 
 
 class PolicyTokenizer:
@@ -48,7 +51,7 @@ class PolicyTokenizer:
 
     def render(self, messages: Sequence[Mapping[str, Any]], template_args: Mapping[str, Any]) -> str:
         """The conversation in the model's own format, up to where its answer begins."""
-        arguments = {"add_generation_prompt": True, "strftime_now": _TEMPLATE_DATE.strftime, **template_args}
+        arguments = {"add_generation_prompt": True, "strftime_now": _fixed_date, **template_args}
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
         except Exception as error:  # a template is a program, and can raise anything

@@ -55,7 +55,7 @@ def _find_header(head: list[str], expected: Collection[str]) -> tuple[int, str]:
     if not known:
         first = next(line.strip() for line in head if line.strip() and not _EXCEL_HINT.fullmatch(line))
         raise InputError(
-            f"no header names any of the columns {', '.join(sorted(expected))}. The file begins {first[:80]!r}. "
+            f"no header names any of {', '.join(sorted(expected))}. The file begins {first[:80]!r}. "
             "Add a header, or say which column is the prompt: data.fields.prompt=COLUMN."
         )
     return -start, delimiter

@@ -105,11 +105,19 @@ class Dataset:
         """An epoch's row indices. None comes twice."""
         return epoch_order(self._sizes, self._takes, seed if self._shuffle else None, epoch)
 
-    def overlong_rows(self) -> Iterator[tuple[str, int]]:
-        """The origin and the token count of each row that was left out."""
-        for part in self._parts:
-            for position in np.setdiff1d(np.arange(len(part.lengths)), part.kept):
-                yield part.origin(int(position)), int(part.lengths[position])
+    def describe_overlong(self) -> str:
+        """How many rows were left out, and where the first is. Only for a dataset that has some."""
+        part = next(part for part in self._parts if len(part.kept) < len(part.lengths))
+        first = int(np.setdiff1d(np.arange(len(part.lengths)), part.kept)[0])
+        total = self.overlong + len(self)
+        return (
+            f"Prompts beyond data.max_prompt_tokens are left out: {self.overlong:,} of {total:,}. "
+            f"The first is {part.origin(first)}, with {part.lengths[first]:,} tokens."
+        )
+
+    def row_digests(self) -> set[bytes]:
+        """Two datasets have a digest in common for each row that is in both."""
+        return {digest for part in self._parts for digest in part.kept_values("digest")}
 
 
 def load_data(recipe: Recipe, tokenizer: "PolicyTokenizer") -> tuple[Dataset, Dataset | None]:
@@ -134,8 +142,8 @@ def _load_part(source: Source, data: DataConfig, tokenizer: "PolicyTokenizer") -
     part = _Part(source, list(files), table, lengths, np.flatnonzero(lengths <= data.max_prompt_tokens))
     if not len(part.kept):
         raise InputError(
-            f"Every prompt in {source.path} is longer than data.max_prompt_tokens ({data.max_prompt_tokens}). "
-            f"The shortest has {lengths.min()} tokens: {part.origin(int(lengths.argmin()))}. Raise the limit."
+            f"Every prompt in {source.path} is beyond data.max_prompt_tokens ({data.max_prompt_tokens}). "
+            f"The shortest has {lengths.min()} tokens: {part.origin(int(lengths.argmin()))}."
         )
     return part
 

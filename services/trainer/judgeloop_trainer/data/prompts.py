@@ -71,7 +71,7 @@ class PromptBuilder:
         own_prompt = _take(fields, _PROMPT)
         if prompt is None and (prompt := own_prompt) is None:
             raise InputError(
-                f"it has no `prompt`. It has: {columns}. If one of those is it, set data.fields.prompt to its name."
+                f"it has no `prompt`. It has: {columns}. To use one of those, set data.fields.prompt=NAME."
             )
         messages = _messages(prompt)
         if self._format.system_prompt and messages[0]["role"] != "system":
@@ -84,7 +84,7 @@ class PromptBuilder:
     def _mapped(self, columns: dict[str, Any]) -> dict[str, Any]:
         if "extra_info" in columns:
             columns["extra_info"] = _as_object("extra_info", columns["extra_info"])
-        fields = columns.get("extra_info", {}) | columns
+        fields: dict[str, Any] = columns.get("extra_info", {}) | columns
         renamed = {column_name(name): look_up(fields, path) for name, path in self._format.fields.items()}
         for name, path in self._format.fields.items():
             if renamed[column_name(name)] is None:
@@ -154,9 +154,7 @@ def _messages(prompt: Any) -> list[Message]:
     if not any(message["content"].strip() for message in messages):
         raise InputError("the prompt is empty.")
     if messages[-1]["role"] == "assistant":
-        raise InputError(
-            "the prompt ends with the assistant's message, which is the policy's to write. Remove it."
-        )
+        raise InputError("the prompt ends with the assistant's message, which is the policy's to write.")
     return messages
 
 
@@ -168,6 +166,7 @@ def _message(written: Any) -> Message:
         content = "".join(str(part["text"]) for part in content)
     if role not in _ROLES or not isinstance(content, str):
         raise InputError(
-            f"a message needs a `role` ({', '.join(_ROLES)}) and text as its `content`, not {str(written)[:80]}."
+            f"a message needs a `role` ({', '.join(_ROLES)}) and text as its `content`, "
+            f"not {str(written)[:80]}."
         )
     return message | {"role": role, "content": content}

@@ -1,0 +1,47 @@
+"""`judgeloop merge`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from judgeloop_common.errors import InputError, require_extra
+
+Checkpoint = Annotated[
+    str | None,
+    typer.Option(metavar="latest|best|STEP", help="Which of the run's checkpoints. `best` is by validation."),
+]
+
+
+class Precision(StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+def merge(
+    source: Annotated[Path, typer.Argument(metavar="RUN|ADAPTER", help="A run, checkpoint or PEFT folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
+    checkpoint: Checkpoint = None,
+    base: Annotated[str | None, typer.Option(help="The base model, if it has moved.")] = None,
+    dtype: Annotated[Precision, typer.Option(help="`auto` is the base model's own.")] = Precision.AUTO,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+    ] = False,
+) -> None:
+    """Write a plain Hugging Face model: the base model with the adapter folded in."""
+    require_extra("train", "peft", "`merge`")
+    from judgeloop_trainer.research.adapters import find_adapter
+
+    if not (adapter := find_adapter(source, checkpoint)):
+        raise InputError(f"{source} is not the folder of a run, a checkpoint or a PEFT adapter.")
+    from judgeloop_trainer.research import merge as merging
+
+    model = merging.base_model(adapter, base, trust_remote_code)
+    merging.merge(adapter, model, out.resolve(), dtype.value)
+    print(f"Wrote {out}: {model.name} with {adapter.folder}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Evaluate")(merge)

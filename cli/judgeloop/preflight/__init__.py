@@ -1,0 +1,61 @@
+"""Everything that can fail, before any GPU time. No model weights are loaded.
+
+machine   imports, programs, addresses, write access and disk space
+policy    the model's shape, its context and adapter against the engine, and memory
+judging   every row against its grader, and a real call for each task
+forecast  steps, judge calls, cost, and what it takes to hide the judge
+"""
+
+import asyncio
+import importlib.util
+
+from judgeloop.preflight import machine
+from judgeloop.preflight.report import Report
+from judgeloop_common.recipe import JudgeRecipe, Recipe
+
+__all__ = ["Report", "check_judge", "check_recipe"]
+
+
+def check_recipe(recipe: Recipe) -> Report:
+    """Raises `InputError` or `UnavailableError` at the first fault. Call it outside any event loop."""
+    machine.require_write_access(recipe.run_dir)
+    machine.require_closed_doors(recipe)
+    machine.require_data_files(recipe)
+    if missing := [name for name in machine.TRAINING_LIBRARIES if not importlib.util.find_spec(name)]:
+        return check_judge(recipe, f"they need the `train` extra, and {missing[0]} is not installed")
+    return _check_training(recipe)
+
+
+def check_judge(recipe: JudgeRecipe, why_no_more: str) -> Report:
+    from judgeloop.preflight import judging
+
+    report = Report()
+    asyncio.run(judging.try_backends(recipe, report))
+    report.add("Not checked", f"the model, the rows, memory and disk space: {why_no_more}")
+    return report
+
+
+def _check_training(recipe: Recipe) -> Report:
+    from judgeloop_trainer.run_folder.manifest import refuse_changes
+
+    refuse_changes(recipe)
+    machine.require_programs(recipe)
+    machine.import_services(recipe)
+    from judgeloop.preflight import forecast, judging, policy
+    from judgeloop_trainer.data import load_data
+    from judgeloop_trainer.tokenizer import PolicyTokenizer
+
+    report = Report()
+    tokenizer = PolicyTokenizer(recipe.model)
+    shape = policy.measure(recipe, tokenizer.model_config, report)
+    policy.require_judge_models(recipe)
+    train, val = load_data(recipe, tokenizer)
+    refuse_changes(recipe, data={"train": train.digest, "val": val.digest if val else None})
+    policy.require_context(recipe, tokenizer.context_length, [train, val] if val else [train])
+    plan = forecast.Plan(recipe, train, val)
+    plan.describe(report)
+    tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
+    plan.describe_judging(tasks, shape, report)
+    policy.describe_memory(recipe, shape, int(train.prompt_lengths.max()), report)
+    machine.require_disk_space(recipe.run_dir, shape.checkpoint_bytes(recipe), plan.log_bytes, report)
+    return report

@@ -1,0 +1,171 @@
+"""The model against the recipe, and what it will take. It is built without weights, on the meta device."""
+
+import asyncio
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from judgeloop.preflight.report import Report, size
+from judgeloop_client.rollout_rpc import RolloutRpc
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.pretrained import loading, pick_device, sharing_obstacle
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.backends import OpenAIBackend
+from judgeloop_common.rpc import STARTING
+from judgeloop_trainer.data import Dataset
+from judgeloop_trainer.research.adapters import read_adapter
+
+_VLLM_MAX_RANK = 512
+_LOGIT_CHUNK_BYTES = 3 * 2**30
+_STATE_BYTES = 12
+"""For each trained number, in float32: itself and AdamW's two moments."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: Any
+    parameters: int
+    trained: int
+
+    def checkpoint_bytes(self, recipe: Recipe) -> int:
+        """The kept ones, the best, the one being written, and the final adapter."""
+        return self.trained * (_STATE_BYTES * (recipe.train.keep_checkpoints + 2) + 4)
+
+
+def measure(recipe: Recipe, config: Any, report: Report) -> Shape:
+    settings = recipe.model
+    pick_device(settings.device)
+    folder = Path(settings.name)
+    if folder.is_absolute() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
+        raise InputError(f"The model {folder} has a config but no weights. Download or copy it again.")
+    with loading(settings.name), torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, trust_remote_code=settings.trust_remote_code
+        )
+    if settings.adapter:
+        adapter = read_adapter(settings.adapter)
+        rank, trained = adapter.rank, adapter.count_parameters()
+    else:
+        rank = settings.lora.rank
+        trained = rank * sum(sum(layer.weight.shape) for layer in _adapted_layers(model, recipe))
+    _require_rank(recipe, rank)
+    shape = Shape(config.get_text_config(), model.num_parameters(), trained)
+    counts = f"{shape.parameters / 1e6:,.1f} M parameters; LoRA of rank {rank} trains {trained / 1e6:,.2f} M"
+    report.add("Model", f"{settings.name}: {counts}")
+    if obstacle := sharing_obstacle(model):
+        report.warnings.append(
+            f"A group cannot share its prompt in this model, so it trains slower: {obstacle}."
+        )
+    return shape
+
+
+def require_judge_models(recipe: Recipe) -> None:
+    """Their call is deferred, but a misspelt name need not be."""
+    for backend in () if recipe.judge_address else recipe.judge.backends:
+        if not isinstance(backend, OpenAIBackend):
+            with loading(backend.model):
+                transformers.PreTrainedConfig.get_config_dict(backend.model)
+
+
+def _adapted_layers(model: Any, recipe: Recipe) -> list[Any]:
+    layers = [
+        (name.rpartition(".")[2], layer)
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
+    ]
+    names = {name for name, _ in layers}
+    targets = set(recipe.model.lora.target_modules or names)
+    if unknown := targets - names:
+        raise InputError(
+            f"model.lora.target_modules: {recipe.model.name} has no linear layer `{min(unknown)}`. "
+            f"It has: {', '.join(sorted(names))}."
+        )
+    return [layer for name, layer in layers if name in targets]
+
+
+def _require_rank(recipe: Recipe, rank: int) -> None:
+    limit = _vllm_flag(recipe, "max-lora-rank") or _VLLM_MAX_RANK
+    if recipe.rollout.engine == "vllm" and rank > limit:
+        raise InputError(
+            f"The adapter has rank {rank}, and vLLM will serve {limit} at most (--max-lora-rank)."
+        )
+
+
+def _vllm_flag(recipe: Recipe, name: str) -> int | None:
+    values = re.findall(rf"--{name}[ =](\d+)\b", " ".join(recipe.rollout.vllm.args).replace("_", "-"))
+    return int(values[-1]) if values else None
+
+
+def require_context(recipe: Recipe, model_context: int, datasets: Sequence[Dataset]) -> None:
+    """An answer that the context cuts short would be judged as the policy's own failure."""
+    context, answer = _served_context(recipe, model_context), recipe.rollout.max_new_tokens
+    for dataset in datasets:
+        longest = dataset[int(dataset.prompt_lengths.argmax())]
+        if len(longest.prompt_ids) + answer > context:
+            raise InputError(
+                f"{longest.origin} has {len(longest.prompt_ids):,} tokens and an answer may have {answer:,}, "
+                f"but the context holds {context:,}. Lower data.max_prompt_tokens or rollout.max_new_tokens."
+            )
+
+
+def _served_context(recipe: Recipe, model_context: int) -> int:
+    rollout = recipe.rollout
+    if rollout.url:
+        return asyncio.run(_ask_rollout(rollout.url)) or model_context
+    if rollout.engine != "vllm" or rollout.vllm.url:
+        return model_context
+    served = _vllm_flag(recipe, "max-model-len") or rollout.vllm.max_model_len
+    if served is None and recipe.data.max_prompt_tokens + rollout.max_new_tokens > model_context:
+        raise InputError(
+            f"data.max_prompt_tokens plus rollout.max_new_tokens is more than the model's context of "
+            f"{model_context:,}, so vLLM would not start. Lower one of them."
+        )
+    return served or model_context
+
+
+async def _ask_rollout(url: str) -> int | None:
+    rollout = RolloutRpc(url)
+    try:
+        return (await rollout.get_engine()).context_length
+    except UnavailableError as error:
+        if str(error).endswith(STARTING):
+            return None
+        raise
+    finally:
+        await rollout.close()
+
+
+def describe_memory(recipe: Recipe, shape: Shape, longest_prompt: int, report: Report) -> None:
+    width = 4 if recipe.model.dtype == "float32" else 2
+    config, sequence = shape.config, longest_prompt + recipe.rollout.max_new_tokens
+    layers, hidden, heads = (
+        getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    )
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    layer = width * (12 * hidden + 4 * inner)  # what one token leaves for a layer's backward pass
+    token = layers * width * hidden + layer if recipe.train.activation_checkpointing else layers * layer
+    step = recipe.train.prompts_per_step * recipe.train.group_size * sequence
+    activations = token * max(sequence, min(recipe.train.micro_batch_tokens, step))
+    weights = width * shape.parameters
+    learner = weights + (_STATE_BYTES + 4) * shape.trained + activations + _LOGIT_CHUNK_BYTES
+
+    key_size = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or hidden // heads
+    )
+    batch = recipe.rollout.batch_size
+    cached = (
+        math.ceil(batch / recipe.train.group_size) * longest_prompt + batch * recipe.rollout.max_new_tokens
+    )
+    cache = cached * layers * 2 * key_size * width
+    report.add(
+        "GPU memory",
+        f"about {size(learner)} for the learner; for rollout {size(weights)}, "
+        f"and up to {size(cache)} of cache for {batch} samples",
+    )

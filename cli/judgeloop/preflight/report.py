@@ -1,0 +1,23 @@
+"""What a check found."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Report:
+    findings: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    headlines: list[str] = field(default_factory=list)
+    """The few figures that stand for the recipe when several are listed."""
+
+    def add(self, label: str, text: str, *, headline: str | None = None) -> None:
+        self.findings.append((label, text))
+        self.headlines += [headline] if headline else []
+
+    def lines(self) -> list[str]:
+        warnings = [("Warning", text) for text in self.warnings]
+        return [f"{label:<12}{text}" for label, text in (*self.findings, *warnings)]
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(count / 2**20, 1):.0f} MiB"

@@ -1,0 +1,10 @@
+# task1.yaml with a judge of your own: Qwen3-32B on vLLM. Four GPUs, two of them the judge's.
+# Not run.
+
+extends: task1.yaml
+judge:
+  backend:
+    kind: vllm
+    model: Qwen/Qwen3-32B
+    thinking: false
+    vllm: {max_model_len: 16384, args: [--tensor-parallel-size, 2]}

@@ -1,0 +1,9 @@
+# ABForge's task 2, writing the plan of an ablation, judged through an API. Two GPUs.
+# Run only with a tiny model on a CPU, against a stand-in for the API.
+#
+#   judgeloop prepare abforge_task2 RAW.jsonl --out data/abforge_task2
+
+extends: task1.yaml
+data:
+  train: ../../data/abforge_task2/train.parquet
+  val: ../../data/abforge_task2/val.parquet

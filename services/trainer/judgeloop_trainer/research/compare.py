@@ -1,0 +1,125 @@
+"""`judgeloop compare`: judged models against the first of them, or runs by their training reward."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from judgeloop_common.errors import InputError
+from judgeloop_trainer.research.results import Line, read_header, read_lines, sample_id
+from judgeloop_trainer.research.runs import rewards_by_step
+from judgeloop_trainer.research.statistics import bootstrap_interval, ema, final_slope
+
+ALL_TASKS = "(all)"
+_TIE_DIGITS = 4
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    task: str
+    file: str
+    rows: int
+    """Those that every model has a score for. All other figures are over these."""
+    rows_left_out: int
+    score: float
+    interval: tuple[float, float] | None
+    difference: float | None
+    """From the first model."""
+    difference_interval: tuple[float, float] | None
+    tokens: float
+    truncated_share: float
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: str
+    steps: int
+    ema: float | None
+    """None for a run that has not come far enough."""
+    slope: float | None
+
+
+class _Scores:
+    """A scores file, by row. Rows are known by their content, so the files' order does not matter."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        header = read_header(path, "scores")
+        lines = {sample_id(line): line for line in read_lines(path, "scores")}
+        if len(lines) < (expected := header["rows"] * header["samples"]):
+            raise InputError(
+                f"{path} has {len(lines)} of {expected} verdicts. Run `eval` again to finish it."
+            )
+        self.graders: dict[str, str] = header["graders"]
+        self.tasks = {line["key"]: line["task"] for line in lines.values()}
+        self.scored: dict[str, list[Line]] = defaultdict(list)
+        for line in lines.values():
+            if line["score"] is not None:
+                self.scored[line["key"]].append(line)
+
+    def means(self, field: str, keys: Sequence[str]) -> list[float]:
+        """A row's samples are not independent, so the row is what the bootstrap draws."""
+        return [fmean(line[field] for line in self.scored[key]) for key in keys]
+
+
+def compare_models(paths: Sequence[Path]) -> list[ModelResult]:
+    models = [_Scores(path) for path in paths]
+    _refuse_other_graders(models)
+    tasks = {key: task for model in models for key, task in model.tasks.items()}
+    paired = sorted(key for key in tasks if all(key in model.scored for model in models))
+    if not paired:
+        raise InputError("No row has a score in all of these files. Run each model over the same data.")
+    names = sorted({tasks[key] for key in paired})
+    results = []
+    for name in [*names, ALL_TASKS] if len(names) > 1 else names:
+        keys = [key for key in paired if name in (tasks[key], ALL_TASKS)]
+        left_out = sum(name in (task, ALL_TASKS) for task in tasks.values()) - len(keys)
+        results += [_result(name, model, models[0], keys, left_out) for model in models]
+    return results
+
+
+def _refuse_other_graders(models: Sequence[_Scores]) -> None:
+    first: dict[str, _Scores] = {}
+    for model in models:
+        for task, grader in model.graders.items():
+            if (other := first.setdefault(task, model)).graders[task] != grader:
+                raise InputError(
+                    f"{other.path} and {model.path} were judged differently on `{task}`, so their scores "
+                    "cannot be compared. Move one away, and run `eval` again with the other's recipe."
+                )
+
+
+def _result(task: str, model: _Scores, baseline: _Scores, keys: Sequence[str], left_out: int) -> ModelResult:
+    scores = model.means("score", keys)
+    gains = [own - other for own, other in zip(scores, baseline.means("score", keys), strict=True)]
+    return ModelResult(
+        task=task,
+        file=str(model.path),
+        rows=len(keys),
+        rows_left_out=left_out,
+        score=fmean(scores),
+        interval=bootstrap_interval(scores),
+        difference=None if model is baseline else fmean(gains),
+        difference_interval=None if model is baseline else bootstrap_interval(gains),
+        tokens=fmean(model.means("tokens", keys)),
+        truncated_share=fmean(model.means("truncated", keys)),
+    )
+
+
+def rank_runs(folders: Sequence[Path], step: int) -> list[RunResult]:
+    """Best first, by the moving average of the unshaped reward at `step`, and then by its slope."""
+    results = []
+    for folder in folders:
+        by_step = rewards_by_step(folder / "metrics.jsonl")
+        if not by_step:
+            raise InputError(f"{folder} has no steps in a metrics.jsonl. Give the folders of runs.")
+        rewards = [reward for number, reward in by_step.items() if number <= step]
+        figures = (ema(rewards), final_slope(rewards)) if rewards and max(by_step) >= step else (None, None)
+        results.append(RunResult(str(folder), max(by_step), *figures))
+    if all(result.ema is None for result in results):
+        shortest = min(result.steps for result in results)
+        raise InputError(f"No run has reached step {step}. To compare them earlier, add --step {shortest}.")
+    return sorted(
+        results, key=lambda run: (run.ema is None, -round(run.ema or 0, _TIE_DIGITS), -(run.slope or 0))
+    )

@@ -1,0 +1,116 @@
+"""`judgeloop eval`: a verdict for each of a model's answers, through the judge service."""
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.routing import resolve_task
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_trainer.coordinator.scoring import Scorer
+from judgeloop_trainer.research.pool import work_through
+from judgeloop_trainer.research.results import Line, SampleId, appending, read_header, read_lines, sample_id
+from judgeloop_trainer.samples import Verdict
+
+_COPIED = ("row", "sample", "key", "origin", "tokens", "truncated")
+
+
+@dataclass
+class Tally:
+    verdicts: dict[SampleId, tuple[str, float | None]] = field(default_factory=dict)
+    """Each sample's status and score."""
+    cost: float = 0
+    """Of this command alone."""
+
+    def add(self, line: Line) -> None:
+        self.verdicts[sample_id(line)] = line["status"], line["score"]
+
+    def is_settled(self, line: Line) -> bool:
+        return self.verdicts.get(sample_id(line), ("failed",))[0] != "failed"
+
+    def charge(self, usage: pb.Usage) -> None:
+        self.cost += usage.cost
+
+    @property
+    def statuses(self) -> Counter[str]:
+        return Counter(status for status, _ in self.verdicts.values())
+
+    def __str__(self) -> str:
+        scores = [score for _, score in self.verdicts.values() if score is not None]
+        counts = ", ".join(
+            f"{count:,} {status}" for status, count in sorted(self.statuses.items(), reverse=True)
+        )
+        mean = f"mean score {fmean(scores):.3f}" if scores else "no score"
+        return f"{mean} ({counts})" + (f", cost {self.cost:.4g}" if self.cost else "")
+
+
+class Evaluation:
+    """One file of outputs. Reading it comes first, so that a bad one is refused before a judge starts."""
+
+    def __init__(self, outputs: Path) -> None:
+        self._outputs = outputs
+        self.scores = outputs.with_suffix(".scores.jsonl")
+        header = read_header(outputs, "outputs")
+        tasks = {sample_id(line): line["task"] for line in read_lines(outputs, "outputs")}
+        self._total, self._tasks = header["rows"] * header["samples"], set(tasks.values())
+        if len(tasks) < self._total:
+            raise InputError(
+                f"{outputs} has {len(tasks)} of {self._total} answers. Run `infer` again to finish it."
+            )
+        with outputs.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        self._settings = {key: header[key] for key in ("model", "adapter", "rows", "samples")} | {
+            "outputs": digest
+        }
+
+    async def judge(self, scorer: Scorer, in_flight: int) -> Tally:
+        """Asks only for the verdicts that the scores file lacks, or has as failed."""
+        tasks = {name: scorer.tasks[resolve_task(name, scorer.tasks)] for name in self._tasks}
+        for task in tasks.values():
+            if task.needs_group:
+                raise InputError(
+                    f"The task `{task.name}` ranks a group's answers against each other, so its scores say "
+                    "nothing across models. Evaluate with a grader that scores one answer at a time."
+                )
+        graders = dict(sorted((task.name, task.grader_hash) for task in tasks.values()))
+        tally = Tally()
+        with appending(self.scores, "scores", self._settings | {"graders": graders}) as scores:
+            for line in read_lines(self.scores, "scores"):
+                tally.add(line)
+
+            async def score(output: Line) -> None:
+                line = await _judged(output, tasks[output["task"]], scorer, tally)
+                scores.append(line)
+                tally.add(line)
+
+            waiting = (line for line in read_lines(self._outputs, "outputs") if not tally.is_settled(line))
+            await work_through(
+                waiting, score, in_flight, lambda: f"{len(tally.verdicts):,} of {self._total:,} verdicts"
+            )
+        return tally
+
+
+async def _judged(output: Line, task: pb.TaskInfo, scorer: Scorer, tally: Tally) -> Line:
+    response = pb.Response(
+        id=f"eval-{output['row']}-{output['sample']}",
+        text=output["response"],
+        tokens=output["tokens"],
+        truncated=output["truncated"],
+    )
+    request = pb.ScoreRequest(
+        task=task.name,
+        prompt=output["prompt"],
+        responses=[response],
+        reference=output["reference"],
+        extra_json=json.dumps(output["extra"]),
+    )
+    try:
+        [reply] = await scorer.score(request, tally.charge)
+    except InputError as error:
+        raise InputError(f"{error} (while scoring {output['origin']})") from None
+    tally.charge(reply.usage)
+    verdict = Verdict.from_proto(reply, mask_rejected=task.mask_rejected)
+    return {key: output[key] for key in _COPIED} | {"task": task.name} | asdict(verdict)

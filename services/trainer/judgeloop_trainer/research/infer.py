@@ -1,0 +1,161 @@
+"""`judgeloop infer`: a model's answers to a file of prompts, through the rollout service."""
+
+import hashlib
+import json
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from judgeloop_client.rollout_rpc import RolloutRpc
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.v1 import rollout_pb2 as pb
+from judgeloop_trainer.coordinator.outage import Outage
+from judgeloop_trainer.coordinator.pipeline import VALIDATION_EPOCH, sample_seed
+from judgeloop_trainer.data import Row, load_sources
+from judgeloop_trainer.research.adapters import find_adapter, read_adapter
+from judgeloop_trainer.research.pool import work_through
+from judgeloop_trainer.research.results import ResultFile, appending, read_lines, sample_id
+from judgeloop_trainer.tokenizer import PolicyTokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    samples: int
+    temperature: float
+    top_p: float
+    max_new_tokens: int
+    seed: int
+
+
+def choose_model(own: ModelConfig, source: str | None, checkpoint: str | None) -> ModelConfig:
+    """The recipe's model as it is, or with the adapter of `source`, or else the whole model `source`."""
+    if source is None:
+        if checkpoint:
+            raise InputError("--checkpoint picks from a run. Name the run's folder with --model.")
+        return own
+    path = Path(source).expanduser()
+    if not path.is_dir() and path.parent != Path() and path.parent.is_dir():  # so it is no Hub id either
+        raise InputError(f"There is no folder {source}.")
+    if adapter := find_adapter(path, checkpoint):
+        if adapter.base and adapter.base != own.name:
+            logger.warning("%s was trained on %s, and is put on %s.", adapter.folder, adapter.base, own.name)
+        return own.model_copy(update={"adapter": adapter.folder})
+    other = ModelConfig(
+        name=source, trust_remote_code=own.trust_remote_code, dtype=own.dtype, device=own.device
+    )
+    return own.model_copy(update={"adapter": None}) if other.name == own.name else other
+
+
+class Inference:
+    """The recipe's model over its validation rows."""
+
+    def __init__(self, recipe: Recipe, sampling: Sampling) -> None:
+        if not recipe.data.val:
+            raise InputError("The recipe has no data.val. Name the prompts with --data FILE.")
+        self._recipe, self._sampling = recipe, sampling
+        self._adapter = read_adapter(recipe.model.adapter) if recipe.model.adapter else None
+        self._weights = self._adapter.weights.read_bytes() if self._adapter else b""
+        self._tokenizer = PolicyTokenizer(recipe.model)
+        self.rows = load_sources(recipe.data.val, recipe.data, self._tokenizer)
+        longest = self.rows[int(self.rows.prompt_lengths.argmax())]
+        if len(longest.prompt_ids) >= self._tokenizer.context_length:
+            raise InputError(
+                f"{longest.origin} has {len(longest.prompt_ids):,} tokens, which fill "
+                f"the model's context. Set data.max_prompt_tokens below {self._tokenizer.context_length}."
+            )
+        self.total = len(self.rows) * sampling.samples
+        self.done: set[tuple[int, int]] = set()
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[ResultFile]:
+        with appending(path, "outputs", self._settings()) as outputs:
+            self.done = {sample_id(line) for line in read_lines(path, "outputs")}
+            yield outputs
+
+    async def generate(self, address: str, outputs: ResultFile) -> None:
+        """Add the missing samples, from the rollout service at `address`."""
+        rollout = RolloutRpc(address)
+        try:
+            await Outage("rollout service", self._recipe.train.outage_seconds).retry(rollout.get_engine)
+            await self._generate(rollout, outputs)
+        finally:
+            await rollout.close()
+
+    async def _generate(self, rollout: RolloutRpc, outputs: ResultFile) -> None:
+        policy = pb.Policy()
+        if self._adapter:
+            policy = pb.Policy(lineage=uuid.uuid4().hex, version=1)
+            await rollout.load_policy(policy, self._adapter.config_json, self._weights)
+
+        async def answer(row: Row) -> None:
+            wanted = [n for n in range(self._sampling.samples) if (row.index, n) not in self.done]
+            if not wanted:
+                return
+            stream = rollout.generate(
+                self._request(row, wanted, policy), self._recipe.rollout.timeout_seconds
+            )
+            async with aclosing(stream) as samples:
+                async for sample in samples:
+                    outputs.append(self._line(row, wanted[sample.index], sample))
+                    self.done.add((row.index, wanted[sample.index]))
+
+        # Twice what the engine holds, so that a row is waiting whenever one ends.
+        in_flight = 2 * max(1, self._recipe.rollout.batch_size // self._sampling.samples)
+        await work_through(
+            iter(self.rows), answer, in_flight, lambda: f"{len(self.done):,} of {self.total:,} answers"
+        )
+
+    def _request(self, row: Row, samples: list[int], policy: pb.Policy) -> pb.GenerateRequest:
+        return pb.GenerateRequest(
+            prompt_ids=row.prompt_ids.tolist(),
+            seeds=[
+                sample_seed(self._sampling.seed, VALIDATION_EPOCH, row.index, sample) for sample in samples
+            ],
+            max_new_tokens=self._sampling.max_new_tokens,
+            temperature=self._sampling.temperature,
+            top_p=self._sampling.top_p,
+            stop_token_ids=self._tokenizer.stop_token_ids,
+            min_policy=policy,
+        )
+
+    def _line(self, row: Row, number: int, sample: pb.GenerateResponse) -> dict[str, Any]:
+        question = {"task": row.task, "prompt": row.prompt, "reference": row.reference, "extra": row.extra}
+        return {
+            "row": row.index,
+            "sample": number,
+            "key": _digest(question),
+            "response": self._tokenizer.response_text(row.prompt_ids, sample.token_ids),
+            "tokens": len(sample.token_ids),
+            "truncated": sample.truncated,
+            "origin": row.origin,
+            **question,
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        """A path can come to hold other weights, so they are known by more than their path."""
+        name = self._recipe.model.name
+        files = sorted(Path(name).glob("*.safetensors")) if Path(name).is_absolute() else []
+        stamps = [(file.name, file.stat().st_size, int(file.stat().st_mtime)) for file in files]
+        adapter = (
+            [self._adapter.config_json, hashlib.sha256(self._weights).hexdigest()] if self._adapter else []
+        )
+        return {
+            "model": name,
+            "adapter": str(self._adapter.folder) if self._adapter else None,
+            "weights": _digest([stamps, adapter]),
+            "data": self.rows.digest[:16],
+            "rows": len(self.rows),
+            **asdict(self._sampling),
+        }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

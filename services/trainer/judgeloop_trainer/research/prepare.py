@@ -1,0 +1,91 @@
+"""`judgeloop prepare`: raw rows to shuffled train and validation parquet, one row in memory at a time."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from judgeloop_common.errors import InputError
+from judgeloop_trainer.data.columns import by_column_name, column_name
+from judgeloop_trainer.data.formats import blaming, read_records
+from judgeloop_trainer.data.locations import find_files
+from judgeloop_trainer.research.abforge import Task
+from judgeloop_trainer.research.staging import staging
+
+_ROW_GROUP = 256
+
+Objection = Callable[[dict[str, Any]], str | None]
+"""Why a row with this extra_info is of no use, if it is not."""
+
+
+@dataclass
+class Prepared:
+    written: dict[Path, int] = field(default_factory=dict)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """For each cause, the rows' origins."""
+
+    def lines(self) -> list[str]:
+        return [
+            *(f"{path}: {rows:,} rows" for path, rows in self.written.items()),
+            *(f"Left out {len(rows):,}, such as {rows[0]}: {cause}" for cause, rows in self.left_out.items()),
+        ]
+
+
+def prepare(
+    task: Task, locations: Sequence[str], out: Path, val_rows: int, seed: int, objection: Objection
+) -> Prepared:
+    """`out` is a folder for train.parquet and val.parquet, or one .parquet file for all rows in order."""
+    whole = out.suffix.lower() == ".parquet"
+    train, val = (out, None) if whole else (out / "train.parquet", out / "val.parquet" if val_rows else None)
+    result = Prepared()
+    with staging(*filter(None, [train, val])) as folder, (folder / "rows").open("w+b") as spool:
+        offsets = []
+        for line in _usable_rows(task, locations, objection, result):
+            offsets.append(spool.tell())
+            spool.write(line)
+        held_out = val_rows if val else 0
+        if len(offsets) <= held_out:
+            advice = f"and --val-rows holds out {held_out}. Lower it." if offsets else f"for {task.name}."
+            raise InputError("\n  ".join([f"There are {len(offsets)} usable rows {advice}", *result.lines()]))
+        if not whole:
+            random.Random(seed).shuffle(offsets)
+        splits = {"test" if whole else "train": (train, offsets[held_out:]), "val": (val, offsets[:held_out])}
+        for split, (path, chosen) in splits.items():
+            if path:
+                _write(folder / path.name, task.schema, spool, chosen, split)
+                result.written[path] = len(chosen)
+    return result
+
+
+def _usable_rows(
+    task: Task, locations: Sequence[str], objection: Objection, result: Prepared
+) -> Iterator[bytes]:
+    expected = {column_name(column) for column in task.required.values()}
+    files = {name: path for location in locations for name, path in find_files(location).items()}
+    for name, path in files.items():
+        for number, record in read_records(name, path, expected):
+            with blaming(name, number):
+                raw = by_column_name(record)
+                row, missing = task.convert(raw), task.missing(raw)
+                line = json.dumps(row, ensure_ascii=False).encode() + b"\n"
+            if cause := f"It has no {' or '.join(missing)}." if missing else objection(row["extra_info"]):
+                result.left_out[cause].append(f"{name}, row {number}")
+            else:
+                yield line
+
+
+def _write(path: Path, schema: pa.Schema, spool: IO[bytes], offsets: list[int], split: str) -> None:
+    with pq.ParquetWriter(path, schema) as writer:
+        for start in range(0, len(offsets), _ROW_GROUP):
+            rows = []
+            for index, offset in enumerate(offsets[start : start + _ROW_GROUP], start):
+                spool.seek(offset)
+                rows.append(json.loads(spool.readline()))
+                rows[-1]["extra_info"] |= {"split": split, "index": index}
+            writer.write_table(pa.Table.from_pylist(rows, schema))

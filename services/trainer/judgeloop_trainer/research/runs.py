@@ -1,0 +1,67 @@
+"""Reading a finished or running run's folder."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.files import read_text
+from judgeloop_common.recipe.model import ModelConfig
+
+_CHECKPOINT = "global_step_"
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "recipe.yaml").is_file()
+
+
+def rewards_by_step(path: Path) -> dict[int, float]:
+    """`reward_mean` from metrics.jsonl or validation.jsonl. A step without a verdict has none."""
+    return dict(sorted(_rewards(path))) if path.exists() else {}
+
+
+def _rewards(path: Path) -> Iterator[tuple[int, float]]:
+    *whole_lines, _being_written = read_text(path, "metrics file").split("\n")
+    for number, text in enumerate(whole_lines, 1):
+        try:
+            line = json.loads(text)
+            if line["reward_mean"] is not None:
+                yield int(line["step"]), float(line["reward_mean"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path}, line {number} is not a step's metrics.") from None
+
+
+def run_model(run: Path) -> ModelConfig:
+    path = run / "recipe.yaml"
+    try:
+        return ModelConfig.model_validate(yaml.safe_load(read_text(path, "run's recipe"))["model"])
+    except (yaml.YAMLError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} does not say which model was trained: {summarize(error)}") from None
+
+
+def pick_checkpoint(run: Path, which: str) -> Path:
+    """The adapter folder for `latest`, `best` (by validation) or a step's number."""
+    saved = {
+        int(step): folder
+        for folder in (run / "checkpoints").glob(f"{_CHECKPOINT}*")
+        if (step := folder.name.removeprefix(_CHECKPOINT)).isdecimal()
+    }
+    if which == "latest" and not saved and (run / "adapter").is_dir():
+        return run / "adapter"
+    if not saved:
+        raise InputError(f"{run} has no checkpoint.")
+    if which == "latest":
+        return saved[max(saved)]
+    if which == "best":
+        rewards = rewards_by_step(run / "validation.jsonl")
+        if not (validated := sorted(saved.keys() & rewards.keys())):
+            raise InputError(
+                f"No checkpoint of {run} was validated. Set data.val and train.val_every for that."
+            )
+        return saved[max(validated, key=rewards.__getitem__)]
+    if which.isdecimal() and int(which) in saved:
+        return saved[int(which)]
+    steps = ", ".join(map(str, sorted(saved)))
+    raise InputError(f"{run} has no checkpoint `{which}`. Give latest, best, or one of the steps {steps}.")

@@ -1,0 +1,171 @@
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from judgeloop_common.errors import InputError, UnavailableError
+from tests.support.models import save_random_adapter
+from tests.support.provider import Provider
+from tests.support.services import serving
+
+RUBRIC = [{"text": "It is kind."}]
+ROWS = [{"prompt": f"Row {number}", "rubric": RUBRIC} for number in range(10)]
+PYTHON_AS_VLLM = ["rollout.engine=vllm", f"rollout.vllm.command=[{sys.executable}]"]
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def recipe(write, tiny_model, provider):
+    write("train.jsonl", [*ROWS, {"prompt": "long " * 300}])
+    write("val.jsonl", [ROWS[0], {"prompt": "Held out", "rubric": RUBRIC}])
+    backend = {"url": provider.url, "model": "m", "prices": {"input": 1000, "output": 0}}
+    recipe = {
+        "model": {"name": str(tiny_model), "lora": {"rank": 32}},
+        "data": {"train": "train.jsonl", "val": "val.jsonl", "max_prompt_tokens": 100},
+        "judge": {"backend": backend, "tasks": {"kind": {"grader": "rubric"}}, "max_retries": 0},
+        "train": {"epochs": 2, "prompts_per_step": 3, "group_size": 4, "val_every": 4},
+    }
+    return write("recipe.yaml", recipe).name
+
+
+def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
+    report = cli("check", recipe)
+    [request] = provider.requests
+    assert "It is kind." in "".join(request.messages)
+    calls = 6 * 3 * 4 + 3 * 2  # six steps, and two rows validated at steps 0, 4 and 6
+    cost = calls * (sum(map(len, request.messages)) // 4 + 256) / 1000
+    for expected in (
+        "rank 32 trains 0.08 M",
+        "Train       10 rows",
+        "6 of 3 prompts x 4 samples; an epoch has 3 and leaves out 1 of its rows",
+        f"{calls} in all, 12 a step",
+        f"about {cost:.2f}",
+        "in the training data too: 1.",
+        "left out: 1 of 11",
+        "GPU memory",
+    ):
+        assert expected in report
+    assert re.search(r"a staleness of \d+ \(now 4\) and [\d,]+ calls in flight", report)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.train=gone.jsonl"], "There is no data file"),
+        (["model.name=./gone"], "no such folder"),
+        (["model.device=abacus"], "Cannot use the device"),
+        (["model.lora.target_modules=[qkv]"], "no linear layer `qkv`"),
+        (["model.adapter=."], "adapter_config.json"),
+        (["rollout.max_new_tokens=1020"], r"train.jsonl, row 1 has 24 tokens .* the context holds 1,024"),
+        (["train.prompts_per_step=11"], "10 usable rows"),
+        (["run_dir=train.jsonl/run"], "Cannot write to the run folder"),
+        (["run_dir=."], "is not a run's folder"),
+        (["judge.host=0.0.0.0"], "JUDGELOOP_TOKEN"),
+        (["judge.tasks.kind.grader=math"], "train.jsonl, row 1 cannot be graded as `kind`.*In all, 12 rows"),
+        (["data.train={path: train.jsonl, task: rude}"], "train.jsonl, row 1: The judge has no task `rude`"),
+        (["rollout.engine=vllm", "rollout.vllm.command=[no-such-vllm]"], "no program `no-such-vllm`"),
+        ([*PYTHON_AS_VLLM, "rollout.vllm.args=[--max-lora-rank, 16]"], "rank 32, and vLLM will serve 16"),
+        ([*PYTHON_AS_VLLM, "rollout.vllm.max_model_len=256"], "the context holds 256"),
+        ([*PYTHON_AS_VLLM, "rollout.max_new_tokens=950"], "vLLM would not start"),
+    ],
+)
+def test_a_fault_is_found_before_any_money_is_spent(cli, recipe, provider, overrides, message):
+    with pytest.raises(InputError, match=message):
+        cli("check", recipe, *overrides)
+    assert provider.calls == 0
+
+
+def test_a_broken_library_and_a_full_disk_are_found(cli, recipe, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(InputError, match="Checkpoints need 4 MiB"):
+        cli("check", recipe)
+    monkeypatch.setitem(sys.modules, "judgeloop_trainer.learner.learner", None)
+    with pytest.raises(InputError, match=r"cannot import judgeloop_trainer\.learner"):
+        cli("check", recipe)
+
+
+def test_a_wrong_key_and_an_absent_judge_are_told_apart(cli, recipe, provider):
+    provider.key = "another"
+    with pytest.raises(InputError, match="The judge failed on a made-up answer"):
+        cli("check", recipe)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        for override in (f"judge.backend.url={url}", f"judge.url={url}"):
+            with pytest.raises(UnavailableError):
+                cli("check", recipe, override)
+
+
+def test_a_judge_that_is_yet_to_be_started_is_deferred(cli, recipe, tiny_model, tmp_path):
+    adapter = save_random_adapter(tiny_model, tmp_path / "adapter")
+    report = cli(
+        "check", recipe, f"judge.backend={{kind: embedded, model: {tiny_model}}}", f"model.adapter={adapter}"
+    )
+    assert "the call is deferred" in report
+    assert "rank 8 trains 0.02 M" in report
+    with pytest.raises(InputError, match="no such folder"):
+        cli("check", recipe, "judge.backend={kind: embedded, model: ./gone}")
+
+
+def test_a_running_judge_is_asked_in_place_of_the_recipes(cli, recipe, provider, tmp_path):
+    with serving("judge", tmp_path, recipe) as judge:
+        report = cli("check", recipe, f"judge.url={judge.url}", "judge.backend.model=unused")
+    assert f"{judge.url} serves kind" in report
+    assert [request.body["model"] for request in provider.requests] == ["m"]
+
+
+def test_a_change_that_a_resume_would_refuse_is_refused(cli, recipe):
+    from judgeloop_common.recipe import Recipe, load_recipe
+    from judgeloop_trainer.run_folder import manifest
+
+    Path("runs/recipe/rollouts").mkdir(parents=True)
+    Path("runs/recipe/rollouts/step_000001.jsonl").touch()
+    manifest.record_start(
+        load_recipe(Recipe, Path(recipe)), {"train": "older"}, {}, from_step=0, total_steps=6
+    )
+    with pytest.raises(InputError, match=r"train\.group_size: 4 -> 5"):
+        cli("check", recipe, "train.group_size=5")
+    with pytest.raises(InputError, match=r"data_hash\.train: older"):
+        cli("check", recipe)
+
+
+def test_several_recipes_get_a_line_each_and_their_differences(cli, recipe, write):
+    write("dapo.yaml", {"extends": recipe, "algorithm": {"preset": "dapo", "clip_high": 0.4}})
+    lines = cli(
+        "check", recipe, "dapo.yaml", "data.val=null", "data.train.limit=10", "data.train.path=train.jsonl"
+    ).splitlines()
+    assert lines[0].startswith("recipe.yaml: ok, 10 rows, 6 steps, 72 judge calls")
+    assert "loss=cispo" in lines[0]
+    assert "loss=clip ratio=token clip_low=0.2 clip_high=0.4" in lines[1]
+    assert "  algorithm.dynamic_sampling: false -> true" in lines
+    assert not any("train." in line for line in lines)
+    with pytest.raises(InputError, match="1 of 2 recipes failed"):
+        cli("check", recipe, "dapo.yaml", "run_dir=shared")
+
+
+def test_without_the_train_extra_the_judge_is_still_tried(recipe, provider):
+    hidden = "torch", "transformers", "peft", "pyarrow", "numpy", "safetensors"
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({hidden})); from judgeloop.main import main; main()"
+    )
+
+    def run(*arguments):
+        return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+
+    checked = run("check", recipe)
+    assert (checked.returncode, provider.calls) == (0, 1), checked.stderr
+    assert "Not checked the model, the rows" in checked.stdout
+    refused = run("merge", "run", "--out", "merged")
+    assert refused.returncode == 2
+    assert "`train` extra" in refused.stderr

@@ -1,0 +1,94 @@
+import json
+import random
+
+import pytest
+
+from judgeloop_common.errors import InputError
+from judgeloop_trainer.research.statistics import bootstrap_interval, ema, final_slope
+
+
+@pytest.fixture
+def scores(write):
+    """A scores file from {row's key: its samples' scores}. A key's first letter is its task."""
+
+    def scores(name, rows, grader="g1", samples=1):
+        header = {"format": "judgeloop.scores", "version": 1, "rows": len(rows), "samples": samples}
+        lines = [
+            {"row": row, "sample": sample, "key": key, "task": key[0], "tokens": 10, "truncated": False}
+            | {"status": "failed" if score is None else "scored", "score": score}
+            for row, (key, values) in enumerate(rows.items())
+            for sample, score in enumerate(values)
+        ]
+        return write(name, [header | {"graders": {key[0]: grader for key in rows}}, *lines]).name
+
+    return scores
+
+
+def results(cli, *arguments):
+    return json.loads(cli("compare", *arguments, "--json"))["results"]
+
+
+def test_the_interval_agrees_with_the_normal_one():
+    # Half ones and half zeros: the standard error of 400 is 0.025.
+    assert bootstrap_interval([0, 1] * 200) == pytest.approx((0.5 - 0.049, 0.5 + 0.049), abs=0.003)
+    assert bootstrap_interval([1]) is None
+
+
+def test_pairing_finds_a_gain_that_the_spread_between_rows_hides(cli, scores):
+    draw = random.Random(0).random
+    base = {f"a{row}": [draw()] for row in range(30)}
+    tuned = {key: [score + 0.02] for key, [score] in reversed(base.items())}
+    first, second = results(cli, scores("base", base), scores("tuned", tuned))
+    assert second["interval"][0] < first["score"]
+    assert [second["difference"], *second["difference_interval"]] == pytest.approx([0.02] * 3)
+
+
+def test_a_failed_verdict_is_no_score_and_tasks_are_shown_apart(cli, scores):
+    base = scores("[bold]base", {"a1": [0, 1], "a2": [1, 1], "b1": [0, 0]}, samples=2)
+    tuned = scores("tuned", {"a1": [1, None], "a2": [None, None], "b1": [0.5, 0]}, samples=2)
+    figures = [(r["task"], r["rows"], r["score"], r["difference"]) for r in results(cli, base, tuned)]
+    assert figures == [
+        *[("a", 1, 0.5, None), ("a", 1, 1, 0.5)],
+        *[("b", 1, 0, None), ("b", 1, 0.25, 0.25)],
+        *[("(all)", 2, 0.25, None), ("(all)", 2, 0.625, 0.375)],
+    ]
+    table = cli("compare", base, tuned)
+    assert "[bold]base" in table
+    assert "+0.375 [+0.250, +0.500]" in table
+    assert table.endswith("has a score for them: 1\n")
+
+
+def test_what_cannot_be_compared_is_refused(cli, scores, write, tmp_path):
+    base = scores("base", {"a1": [1]})
+    for other, message in {
+        scores("judge", {"a1": [1]}, grader="g2"): "judged differently",
+        scores("rows", {"a2": [1]}): "No row has a score in all",
+        scores("part", {"a1": [1]}, samples=2): "1 of 2 verdicts",
+        write("outputs", [{"format": "judgeloop.outputs"}]): "Judge it first",
+        write("newer", [{"format": "judgeloop.scores", "version": 2}]): "format version 2",
+        write("bare", [{"format": "judgeloop.scores", "version": 1}]): "line 1 is damaged",
+        tmp_path: "not both",
+        "missing": "There is no",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            cli("compare", base, other)
+
+
+def test_the_average_and_the_slope_match_values_worked_by_hand():
+    assert ema([0.3, 0.6, 0.1]) == pytest.approx(0.3)  # 0.3, then 0.4, then 0.3
+    assert final_slope([9, *(0.1 * step for step in range(10))]) == pytest.approx(0.1)
+
+
+def test_runs_rank_by_the_average_at_the_step_and_then_by_slope(cli, write):
+    runs = {"short": [1], "falling": [0.45, 0, 0.3], "flat": [0.3] * 3, "best": [0.3, 0.6, 0.7, 0, 0]}
+    for name, rewards in runs.items():
+        path = write(
+            f"{name}/metrics.jsonl", [{"step": s, "reward_mean": r} for s, r in enumerate(rewards, 1)]
+        )
+        path.write_text(path.read_text() + '{"step": 9, "rew')
+    ranked = results(cli, *runs, "--step", 3)
+    assert [run["run"] for run in ranked] == ["best", "flat", "falling", "short"]
+    assert [run["ema"] for run in ranked] == pytest.approx([0.5, 0.3, 0.3, None])
+    assert "not reached" in cli("compare", *runs, "--step", 3)
+    with pytest.raises(InputError, match="No run has reached step 20"):
+        cli("compare", *runs)

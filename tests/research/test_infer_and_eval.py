@@ -1,0 +1,114 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_trainer.research.infer import choose_model
+from tests.support.models import save_random_adapter
+from tests.support.provider import Provider, error
+
+
+def read(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()[1:]]
+
+
+@pytest.fixture
+def recipe(write, tiny_model):
+    write("rows.jsonl", [{"prompt": prompt} for prompt in ("one", "two", "x" * 2000, "three")])
+    sections = {"data": {"train": "unused.jsonl", "val": "rows.jsonl"}, "rollout": {"max_new_tokens": 6}}
+    return write("recipe.yaml", {"model": {"name": str(tiny_model)}, **sections})
+
+
+def test_infer_resumes_and_gives_the_adapters_greedy_answers(cli, recipe, tiny_model, tmp_path):
+    from judgeloop_common.recipe import Recipe, load_recipe
+    from judgeloop_trainer.research.infer import Inference, Sampling
+
+    adapter, out = save_random_adapter(tiny_model, tmp_path / "adapter"), tmp_path / "out.jsonl"
+    begun = Inference(load_recipe(Recipe, recipe, [f"model.adapter={adapter}"]), Sampling(1, 0.0, 1.0, 6, 0))
+    kept = {"row": 1, "sample": 0, "response": "from before the crash", "tokens": 1, "truncated": False}
+    with begun.writing(out) as outputs:
+        outputs.append(kept | dict.fromkeys(["key", "origin", "task", "prompt", "reference", "extra"]))
+    out.write_text(out.read_text() + '{"row": 2, "sam')
+
+    command = ["infer", recipe, "--model", adapter, "--out", out]
+    said = cli(*command)
+    assert "left out: 1 of 4" in said
+    assert "3 answers, of which 1 were there already" in said
+    first, *new = read(out)
+    assert first["response"] == kept["response"]
+    assert sorted(line["prompt"] for line in new) == ["one", "three"]
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), adapter)
+    for line in new:
+        ids = tokenizer.apply_chat_template(
+            [{"role": "user", "content": line["prompt"]}], add_generation_prompt=True
+        )
+        answer = model.generate(torch.tensor([ids["input_ids"]]), max_new_tokens=6)[
+            0, len(ids["input_ids"]) :
+        ]
+        assert line["response"] == tokenizer.decode(answer, skip_special_tokens=True)
+
+    assert "of which 3 were there" in cli(*command)
+    save_random_adapter(tiny_model, adapter, seed=2)
+    with pytest.raises(InputError, match=r"other settings.*\n  weights"):
+        cli(*command)
+
+
+def test_the_model_is_the_recipes_an_adapter_on_it_or_another(tiny_model, tmp_path):
+    adapter = save_random_adapter(tiny_model, tmp_path / "adapter")
+    own = ModelConfig(name=str(tiny_model), tokenizer="lab/tokenizer", dtype="float32")
+    assert choose_model(own, None, None) == own
+    assert choose_model(own, "adapter", None) == own.model_copy(update={"adapter": adapter})
+    merged = shutil.copytree(tiny_model, tmp_path / "merged")
+    assert choose_model(own, "merged", None) == ModelConfig(name=str(merged), dtype="float32")
+    with pytest.raises(InputError, match="not a run's folder"):
+        choose_model(own, "merged", "best")
+    with pytest.raises(InputError, match="There is no folder runs/gone"):
+        (tmp_path / "runs").mkdir()
+        choose_model(own, "runs/gone", None)
+
+
+@pytest.fixture
+def outputs(write):
+    def outputs(responses, rows=None):
+        header = {"format": "judgeloop.outputs", "version": 1, "model": "m", "adapter": None, "samples": 1}
+        same = {"sample": 0, "task": None, "prompt": "p", "reference": None, "extra": {}, "tokens": 1}
+        lines = [
+            same | {"row": row, "key": str(row), "origin": f"row {row}", "response": text, "truncated": False}
+            for row, text in enumerate(responses)
+        ]
+        return write("a.jsonl", [header | {"rows": rows or len(responses)}, *lines])
+
+    return outputs
+
+
+def test_eval_waits_out_an_outage_and_asks_again_only_for_what_failed(cli, write, outputs):
+    answers = outputs(["fine", "garbled", "also fine"])
+    with Provider(reply=lambda request: "not JSON" if "garbled" in request.text else None) as provider:
+        judge = {"backend": {"url": provider.url, "model": "m"}, "max_retries": 0}
+        task = {"grader": "rubric", "criteria": [{"text": "It is good."}]}
+        recipe = write("judge.yaml", {"judge": judge | {"tasks": {"t": task}}})
+        provider.script.append(error(503, "down"))
+        with pytest.raises(UnavailableError, match="no verdict on 1 of the answers"):
+            cli("eval", recipe, answers)
+        verdicts = {line["row"]: (line["status"], line["score"] is None) for line in read("a.scores.jsonl")}
+        assert verdicts == {0: ("scored", False), 1: ("failed", True), 2: ("scored", False)}
+
+        provider.reply, asked = None, provider.calls
+        assert "(3 scored)" in cli("eval", recipe, answers)
+        assert provider.calls == asked + 1
+
+
+def test_eval_refuses_unfinished_answers_and_passes_on_the_judges_own_error(cli, write, outputs):
+    task = {"grader": "rubric", "criteria": [{"text": "It is good."}]}
+    recipe = write("judge.yaml", {"judge": {"tasks": {"t": task}}})
+    with pytest.raises(InputError, match="has 1 of 2 answers"):
+        cli("eval", recipe, outputs(["a"], rows=2))
+    with pytest.raises(InputError, match="No judge model is configured"):
+        cli("eval", recipe, outputs(["a"]))

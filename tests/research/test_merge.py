@@ -1,0 +1,107 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from judgeloop_common.errors import InputError
+from judgeloop_trainer.research.runs import pick_checkpoint
+from tests.support.models import CHAT_TEMPLATE, save_random_adapter, save_tiny_model
+
+
+@torch.no_grad()
+def logits(folder, adapter=None):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = PeftModel.from_pretrained(model, adapter) if adapter else model
+    return model(input_ids=torch.arange(5, 25)[None]).logits
+
+
+@pytest.fixture
+def adapter(tiny_model, tmp_path):
+    return save_random_adapter(tiny_model, tmp_path / "adapter")
+
+
+def edit(adapter, **changes):
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_merged_model_is_the_base_plus_the_adapter(cli, tiny_model, adapter):
+    cli("merge", adapter, "--out", "merged")
+    torch.testing.assert_close(logits("merged"), logits(tiny_model, adapter), atol=1e-4, rtol=0)
+    assert (logits("merged") - logits(tiny_model)).abs().max() > 0.1
+    name = "model.layers.0.self_attn.q_proj"
+    base, merged = (load_file(Path(folder, "model.safetensors")) for folder in (tiny_model, "merged"))
+    a, b = (
+        load_file(adapter / "adapter_model.safetensors")[f"base_model.model.{name}.lora_{x}.weight"]
+        for x in "AB"
+    )
+    torch.testing.assert_close(merged[f"{name}.weight"], base[f"{name}.weight"] + 32 / 8 * b @ a)
+    assert merged.keys() == base.keys()
+    assert not list(Path("merged").glob("adapter*"))
+    assert AutoTokenizer.from_pretrained("merged").chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_on_a_tied_output_layer_leaves_the_embeddings_alone(cli, tmp_path):
+    base = save_tiny_model(tmp_path / "tied", tie_word_embeddings=True)
+    config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained("adapter")
+    cli("merge", "adapter", "--out", "merged")
+    torch.testing.assert_close(logits("merged"), logits(base, "adapter"), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_that_would_do_nothing_is_refused(cli, adapter):
+    weights = adapter / "adapter_model.safetensors"
+    save_file(
+        {name.replace("model.layers", "layers"): t.clone() for name, t in load_file(weights).items()}, weights
+    )
+    with pytest.raises(InputError, match="does not fit"):
+        cli("merge", adapter, "--out", "merged")
+    edit(adapter, lora_alpha=0)
+    with pytest.raises(InputError, match="lora_alpha must be above 0"):
+        cli("merge", adapter, "--out", "merged")
+    assert [path.name for path in Path().iterdir()] == ["adapter"]
+
+
+def test_a_base_that_has_moved_is_named_with_a_flag(cli, tiny_model, adapter, tmp_path):
+    edit(adapter, base_model_name_or_path=str(tmp_path / "gone"))
+    with pytest.raises(InputError, match="--base"):
+        cli("merge", adapter, "--out", "merged")
+    with pytest.raises(InputError, match="cannot be put on"):
+        cli("merge", adapter, "--out", "merged", "--base", save_tiny_model(tmp_path / "wide", hidden_size=96))
+    cli("merge", adapter, "--out", "merged", "--base", tiny_model, "--dtype", "bfloat16")
+    assert {tensor.dtype for tensor in load_file("merged/model.safetensors").values()} == {torch.bfloat16}
+    with pytest.raises(InputError, match="exists already"):
+        cli("merge", adapter, "--out", "merged", "--base", tiny_model)
+
+
+def test_a_run_gives_its_best_checkpoint_and_its_own_chat_template(cli, write, tiny_model, tmp_path):
+    (tmp_path / "chat.jinja").write_text("own template")
+    write(
+        "run/recipe.yaml", {"model": {"name": str(tiny_model), "chat_template": str(tmp_path / "chat.jinja")}}
+    )
+    run = tmp_path / "run"
+    saved = {
+        step: save_random_adapter(tiny_model, run / f"checkpoints/global_step_{step}", step)
+        for step in (9, 10)
+    }
+    with pytest.raises(InputError, match=r"No checkpoint .* was validated"):
+        pick_checkpoint(run, "best")
+    write(
+        "run/validation.jsonl", [{"step": s, "reward_mean": r} for s, r in {0: 0.1, 9: 0.7, 10: 0.6}.items()]
+    )
+
+    cli("merge", run, "--checkpoint", "best", "--out", "merged")
+    torch.testing.assert_close(logits("merged"), logits(tiny_model, saved[9]), atol=1e-4, rtol=0)
+    assert AutoTokenizer.from_pretrained("merged").chat_template == "own template"
+    assert (pick_checkpoint(run, "latest"), pick_checkpoint(run, "9")) == (saved[10], saved[9])
+    with pytest.raises(InputError, match="one of the steps 9, 10"):
+        pick_checkpoint(run, "3")
+    saved[10].rename(run / "adapter")
+    shutil.rmtree(run / "checkpoints")
+    assert pick_checkpoint(run, "latest") == run / "adapter"
