@@ -26,7 +26,7 @@ from judgeloop_judge.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_BACKOFF = tenacity.wait_exponential_jitter(0.5, max=30, jitter=0.5)
+_BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30) + tenacity.wait_random(0, 0.5)
 _LONG_HINT_PAUSE_SECONDS = 60
 _FAILURES = {
     Kind.THROTTLED: pb.FAILURE_UNAVAILABLE,

@@ -1,0 +1,187 @@
+"""The clients of the judge service. They keep no connection, so any thread, loop or fork can share one."""
+
+import asyncio
+import json
+import os
+import random
+import time
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from judgeloop_common.auth import environment_token
+from judgeloop_common.errors import InputError, UnavailableError, summarize
+
+T = TypeVar("T")
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_DEFAULT_URL = "http://127.0.0.1:6010"
+_CALL_SECONDS = 3600.0
+"""The judge's own deadline bounds a call. This one is for a judge that hangs."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["scored", "rejected", "failed"]
+    """`rejected` is the sample's own fault, and has the task's floor score. `failed` has no score."""
+    score: float | None = None
+    components: dict[str, float] = field(default_factory=dict)
+    rationale: Any = None
+    reason: str | None = None
+    """Why it was rejected, or failed."""
+    failure: Literal["unavailable", "no_verdict", "permanent"] | None = None
+    usage: dict[str, float] = field(default_factory=dict)
+
+
+class AsyncJudgeClient:
+    """`url` defaults to REWARD_URL and `token` to JUDGELOOP_TOKEN.
+
+    While the judge is away, starting or full, a call waits up to `wait_seconds` and then raises
+    `UnavailableError`. A wrong request raises `InputError`. A failed judgement is returned, and not asked
+    for again: the judge has used its retries on it.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, wait_seconds: float = 120
+    ) -> None:
+        url = url or os.environ.get("REWARD_URL") or _DEFAULT_URL
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise InputError(f"`{url}` is not the URL of a judge. Give one such as {_DEFAULT_URL}.")
+        self.url = f"{parts.scheme}://{parts.netloc}"  # REWARD_URL may end in a route
+        self._token = token
+        self._wait_seconds = wait_seconds
+
+    async def score(
+        self,
+        response: str,
+        *,
+        prompt: Prompt = "",
+        task: str | None = None,
+        reference: Any = None,
+        extra: Mapping[str, Any] | None = None,
+        fresh: bool = False,
+    ) -> Verdict:
+        """`extra` holds the row's other fields, such as `rubric`. `fresh` bypasses the judge's cache."""
+        group = self.score_group(
+            [response], prompt=prompt, task=task, reference=reference, extra=extra, fresh=fresh
+        )
+        return (await group)[0]
+
+    async def score_group(
+        self,
+        responses: Sequence[str],
+        *,
+        prompt: Prompt = "",
+        task: str | None = None,
+        reference: Any = None,
+        extra: Mapping[str, Any] | None = None,
+        fresh: bool = False,
+    ) -> list[Verdict]:
+        """A verdict for each of several answers to one prompt."""
+        body = {"responses": responses, "prompt": prompt, "task": task, "reference": reference}
+        data = json.dumps(body | {"extra": extra, "fresh": fresh}, default=_plain).encode()
+        give_up, pause = None, 0.25
+        while True:
+            try:
+                results = (await self._post("/v1/reward/group", data))["results"]
+                break
+            except ConnectionError as absence:
+                give_up = give_up or time.monotonic() + self._wait_seconds
+                if time.monotonic() >= give_up:
+                    raise UnavailableError(f"The judge at {self.url} is unavailable: {absence}") from None
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, 5)
+        known = {verdict_field.name for verdict_field in fields(Verdict)}
+        return [Verdict(**{key: result[key] for key in known & result.keys()}) for result in results]
+
+    async def _post(self, route: str, data: bytes) -> Any:
+        import aiohttp  # here, so that commands which ask no judge start without it
+
+        token = self._token or environment_token()
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {token}"} if token else {}
+        )
+        timeout = aiohttp.ClientTimeout(_CALL_SECONDS, sock_connect=30)
+        try:
+            async with aiohttp.request(
+                "POST", self.url + route, data=data, headers=headers, timeout=timeout
+            ) as reply:
+                status, body = reply.status, await reply.read()
+        except aiohttp.ClientError as error:
+            raise ConnectionError(summarize(error)) from None
+        except TimeoutError:
+            raise UnavailableError(
+                f"The judge at {self.url} gave no answer in {_CALL_SECONDS:g} s."
+            ) from None
+        try:
+            answer = dict(json.loads(body))
+        except (ValueError, TypeError):
+            answer = {}
+        if status == 200 and "results" in answer:
+            return answer
+        if status == 429 or status >= 500:
+            raise ConnectionError(answer.get("reason") or f"status {status}")
+        if status in (401, 413, 422) and "detail" in answer:
+            raise InputError(f"The judge at {self.url} refused the request: {answer['detail']}")
+        raise InputError(f"{self.url} is not a judgeloop judge (status {status}).")
+
+
+class JudgeClient:
+    """`AsyncJudgeClient` for code that is not async."""
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, wait_seconds: float = 120
+    ) -> None:
+        self._client = AsyncJudgeClient(url, token=token, wait_seconds=wait_seconds)
+
+    def score(
+        self,
+        response: str,
+        *,
+        prompt: Prompt = "",
+        task: str | None = None,
+        reference: Any = None,
+        extra: Mapping[str, Any] | None = None,
+        fresh: bool = False,
+    ) -> Verdict:
+        return self.score_group(
+            [response], prompt=prompt, task=task, reference=reference, extra=extra, fresh=fresh
+        )[0]
+
+    def score_group(
+        self,
+        responses: Sequence[str],
+        *,
+        prompt: Prompt = "",
+        task: str | None = None,
+        reference: Any = None,
+        extra: Mapping[str, Any] | None = None,
+        fresh: bool = False,
+    ) -> list[Verdict]:
+        return run_blocking(
+            self._client.score_group(
+                responses, prompt=prompt, task=task, reference=reference, extra=extra, fresh=fresh
+            )
+        )
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, also in a thread that has a running loop, as a notebook's does."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)
+
+
+def _plain(value: Any) -> Any:
+    """Other trainers' rows hold arrays, tensors and dates."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else str(value)

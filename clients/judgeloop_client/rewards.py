@@ -1,0 +1,90 @@
+"""Reward functions that let verl and TRL train against a judge service."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from judgeloop_client.judge import AsyncJudgeClient, Verdict, run_blocking
+from judgeloop_common.errors import JudgeloopError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_REFERENCE_COLUMNS = ("reference", "ground_truth", "solution", "answer")
+
+
+async def verl_reward_async(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any = None,
+    extra_info: Mapping[str, Any] | None = None,
+    *,
+    url: str | None = None,
+    task: str | None = None,
+    **_: Any,
+) -> dict[str, float]:
+    """verl's `compute_score`. It has no value for "unscored", so a failed judgement raises.
+
+    The task is `data_source` unless `task` is given. verl passes no prompt, so the judge is shown
+    `extra_info["prompt"]` or `extra_info["question"]`.
+    """
+    extra = dict(extra_info or {})
+    prompt = next((extra[key] for key in ("prompt", "question") if extra.get(key) is not None), "")
+    verdict = await AsyncJudgeClient(url).score(
+        solution_str, prompt=prompt, task=task or data_source, reference=ground_truth, extra=extra
+    )
+    if verdict.score is None:
+        error = JudgeloopError if verdict.failure == "permanent" else UnavailableError
+        raise error(f"The judge gave no score: {verdict.reason}")
+    # verl needs the same keys from every sample, which the verdict's components are not.
+    return {"score": verdict.score, "rejected": float(verdict.status == "rejected")}
+
+
+def verl_reward(*arguments: Any, **keywords: Any) -> dict[str, float]:
+    """`verl_reward_async` for reward managers that do not await."""
+    return run_blocking(verl_reward_async(*arguments, **keywords))
+
+
+def trl_reward(url: str | None = None, *, task: str | None = None) -> Callable[..., list[float | None]]:
+    """A function for TRL's `reward_funcs`, which gives None for a failed judgement.
+
+    The dataset's columns reach the judge as the row's fields. The task is `task`, or else the column
+    `task` or `data_source`.
+    """
+    client = AsyncJudgeClient(url)
+
+    async def score(prompt: Any, row: dict[str, Any], responses: list[str]) -> list[Verdict]:
+        reference = next((row[key] for key in _REFERENCE_COLUMNS if row.get(key) is not None), None)
+        name = task or row.get("task") or row.get("data_source")
+        return await client.score_group(responses, prompt=prompt, task=name, reference=reference, extra=row)
+
+    async def score_all(prompts: Sequence[Any], texts: list[str], columns: dict[str, Any]) -> list[Verdict]:
+        def source(index: int) -> tuple[Any, dict[str, Any]]:
+            return prompts[index], {name: column[index] for name, column in columns.items()}
+
+        # TRL puts a prompt's samples side by side. Sent together, a listwise grader can compare them.
+        groups = itertools.groupby(range(len(texts)), source)
+        calls = [score(prompt, row, [texts[i] for i in indices]) for (prompt, row), indices in groups]
+        return [verdict for verdicts in await asyncio.gather(*calls) for verdict in verdicts]
+
+    def judgeloop(prompts: Sequence[Any], completions: Sequence[Any], **others: Any) -> list[float | None]:
+        columns = {
+            name: column
+            for name, column in others.items()
+            if isinstance(column, list) and len(column) == len(prompts) and name != "completion_ids"
+        }
+        verdicts = run_blocking(
+            score_all(prompts, [_text(completion) for completion in completions], columns)
+        )
+        if failed := [verdict for verdict in verdicts if verdict.score is None]:
+            log.warning("%d of %d judgements failed: %s", len(failed), len(verdicts), failed[0].reason)
+        return [verdict.score for verdict in verdicts]
+
+    return judgeloop
+
+
+def _text(completion: Any) -> str:
+    if isinstance(completion, str):
+        return completion
+    return "\n\n".join(turn.get("content") or "" for turn in completion if turn["role"] == "assistant")

@@ -1,0 +1,183 @@
+"""ABForge's worked examples through curl, on a judge that only its env file configures."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_judge.catalog import served_tasks
+from tests.judge.harness import curl, judging, marks
+from tests.support.provider import Provider, error
+from tests.support.services import judgeloop, serving
+
+LEVELS = [("critical", 3)] * 3 + [("major", 2)] * 4 + [("minor", 1)] * 3
+ITEMS = [
+    f'<item num="{i}" level="{level}" weight="{w}">Point {i}</item>' for i, (level, w) in enumerate(LEVELS, 1)
+]
+TASK2 = {
+    "paper_context": "A paper.",
+    "goal": "A goal.",
+    "rubric": f"<Rubric>{''.join(ITEMS)}</Rubric>",
+    "refined_standard_plan": "The reference plan.",
+}
+TASK2_MARKS = marks("yes", "yes", "partly", "yes", "no", "partly", "yes", "yes", "no", "yes")
+PLAN = "objective: a\nBaseline Setup: b\nVARIANTS: c\nFixed Protocols & Metrics: d"
+
+TASK1 = {
+    "paper_context": "A paper.",
+    "candidates": """<Candidates>
+<Candidate><ID>1</ID><Investigation_Focus>Gate</Investigation_Focus>
+<Description_Text>Tests the Central Claim.</Description_Text></Candidate>
+<candidate><Selected_Experiment>Depth</Selected_Experiment></candidate>
+<Candidate><Selected_Experiment><Investigation_Focus>Width</Investigation_Focus></Selected_Experiment></Candidate>
+</Candidates>""",
+}
+TARGETS = ["Gate", "Depth", "Width", "Loss", "Data", "Norm", "Mask", "Seed"]
+
+
+def answer(targets, question="Does it matter?"):
+    pairs = (f"- **Target Module:** {target}\n    * Research Question: {question}" for target in targets)
+    return "<Think>I will fill in <Result> soon.</Think>\n<result>\n" + "\n".join(pairs) + "\n</Result>"
+
+
+def example_verdict(request):
+    if "criterion_1" in request.schema["properties"]:
+        return TASK2_MARKS
+    cited = [(1, "yes"), (1, "partly"), (3 if "item_3" in request.schema["properties"] else 0, "partly")]
+    references = {
+        f"reference_{i}": {"reason": "", "item": n, "match": m} for i, (n, m) in enumerate(cited, 1)
+    }
+    items = [name for name in request.schema["properties"] if name.startswith("item")]
+    return references | {name: {"specific": "partly" if name == "item_3" else "yes"} for name in items}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("abforge")
+    with Provider(reply=example_verdict, key="the-key") as provider:
+        (folder / "azure.env").write_text(f"""#!/bin/bash
+# The judge
+export AZURE_OPENAI_ENDPOINT="{provider.root}/openai/responses?api-version=2025-04-01-preview"
+export AZURE_OPENAI_MODEL="gpt-5.4-mini"
+export AZURE_OPENAI_API_KEY="the-key"  # keep it private
+export TASK2_AZURE_REQUEST_TIMEOUT="300"
+export TASK2_AZURE_MAX_RETRIES="1"
+export TASK2_AZURE_MAX_OUTPUT_TOKENS="1024"
+""")
+        with serving("judge", folder, "--env-file", folder / "azure.env") as judge:
+            yield judge, provider
+
+
+def reward(site, task, response):
+    extra = {1: TASK1, 2: TASK2}[task]
+    status, reply = curl(
+        f"{site[0].url}/get_reward_task{task}", {"response_str": response, "extra_info": extra}
+    )
+    assert status == 200, reply
+    return reply
+
+
+def test_task2_worked_examples(site):
+    whole = reward(site, 2, f"<Think>Hm.</Think>\n<proposed_plan>\n{PLAN}\n</Proposed_Plan>")
+    assert (whole["score"], whole["rubric_score"], whole["format_penalty"]) == (0.725, 0.725, 0)
+    assert [item["score"] for item in whole["eval_items"]] == [1, 1, 0.5, 1, 0, 0.5, 1, 1, 0, 1]
+    sent = site[1].requests[-1]
+    assert "A paper." in sent.text and "A goal." in sent.text
+    assert "reference plan" not in sent.text and "Hm." not in sent.text
+    assert (sent.body["model"], sent.body["max_output_tokens"]) == ("gpt-5.4-mini", 1024)
+
+    assert reward(site, 2, f"<Think>Hm.</Think>\n<Proposed_Plan>{PLAN}")["score"] == 0.475
+    long = reward(site, 2, f"<Proposed_Plan>{PLAN.ljust(2900 * 4, 'x')}</Proposed_Plan>")
+    assert (long["score"], long["token_count"], long["length_penalty"]) == (0.575, 2900, 0.15)
+    assert reward(site, 2, "No tags and no headings.")["score"] == 0.225
+
+
+def test_task1_worked_examples(site):
+    three = reward(site, 1, answer(TARGETS[:3]))
+    assert (three["score"], three["candidate_score"], three["n_pairs"], three["n_gt"]) == (0.5, 0.5, 3, 3)
+    assert [(item["weight"], item["score"]) for item in three["eval_items"]] == [(3, 1), (2, 0), (2, 0.25)]
+    replies = [reward(site, 1, answer(TARGETS[:count])) for count in (4, 5, 7, 8)]
+    assert [reply["count_penalty"] for reply in replies] == [0, 0.005, 0.015, 0.065]
+    assert [reply["score"] for reply in replies] == [0.5, 0.495, 0.485, 0.435]
+
+
+def test_task1_other_penalties(site):
+    assert reward(site, 1, answer(["Gate"]))["score"] == pytest.approx(3 / 7 * 0.5)
+    wordy = reward(site, 1, answer(TARGETS[:3], "why " * 60 + "\n" + "how " * 45))
+    assert (wordy["rq_verbosity_penalty"], wordy["score"]) == (0.075, 0.425)
+    padded = answer(TARGETS[:3])
+    inner = len(re.search(r"(?s)<result>\n(.*)\n</Result>", padded)[1])
+    assert reward(site, 1, padded.replace("?", "?" * (968 * 4 - inner + 1), 1))["length_penalty"] == 0.1
+    doubled = [
+        "Sparse router (v2)",
+        "The sparse-router loss",
+        "router, sparse module",
+        "Gate module",
+        "Norm module",
+    ]
+    assert reward(site, 1, answer(doubled))["doubling_penalty"] == 0.12
+
+
+def test_no_call_when_the_format_fixes_the_score(site):
+    calls = site[1].calls
+    for response in (answer(TARGETS).removesuffix("</Result>"), "<Result>Prose.</Result>"):
+        assert (reply := reward(site, 1, response))["score"] == reply["format_factor"] == 0
+    assert reward(site, 2, "word " * 6000)["score"] == 0
+    assert site[1].calls == calls
+
+
+def test_combined_route_takes_lists_strings_and_raw_keys(site):
+    extra = json.dumps({"Content": "Raw paper.", "Goal": "A goal.", "Rubric": TASK2["rubric"]})
+    body = {"response_str": [f"<Proposed_Plan>{PLAN}</Proposed_Plan>", "Not this."], "extra_info": extra}
+    status, reply = curl(f"{site[0].url}/get_reward", body | {"data_source": "abforge_task2_v3", "other": 1})
+    assert (status, reply["score"]) == (200, 0.725)
+    assert "Raw paper." in site[1].requests[-1].text
+    status, reply = curl(f"{site[0].url}/get_reward", body | {"data_source": "unknown"})
+    assert status == 422 and "abforge_task1" in reply["detail"]
+
+
+def test_failure_is_a_503_and_a_rejection_has_the_usual_keys(site):
+    site[1].script.extend([marks("yes")] * 2 + [error(400, "Filtered", code="content_filter")])
+    calls = site[1].calls
+    body = {"response_str": "Skipped items.", "extra_info": TASK2, "data_source": "abforge_task2"}
+    status, reply = curl(f"{site[0].url}/get_reward", body)
+    assert (status, reply["status"], site[1].calls - calls) == (503, "failed", 2)
+    assert "score" not in reply
+    rejected = reward(site, 2, "Filtered.")
+    assert (rejected["status"], rejected["score"]) == ("rejected", 0)
+    assert rejected.keys() == reward(site, 2, "Fine.").keys()
+
+
+def test_printed_curl_line_works(site):
+    log = site[0].log.read_text()
+    assert f"export REWARD_URL={site[0].url}\n" in log and "the-key" not in log
+    printed = subprocess.run(re.search(r"curl .*", log)[0], shell=True, capture_output=True).stdout
+    assert json.loads(printed)["score"] == 1
+
+
+async def test_constants_are_settings(provider):
+    provider.reply = marks(*["yes"] * 10)
+    task = {"grader": "abforge_task2", "tag": "Plan", "headings": ["Cost:"], "heading_penalty": 0.1}
+    async with judging(provider, task | {"partial_credit": False}) as ask:
+        assert (await ask(f"<Plan>{PLAN}</Plan>", **TASK2)).score == 0.9
+    assert "partly" not in json.dumps(provider.requests[0].body)
+
+
+def test_variables_yield_to_the_recipe_and_are_checked(monkeypatch):
+    monkeypatch.setenv("TASK1_AZURE_MAX_RETRIES", "9")
+    tasks = {"a": {"grader": "abforge_task1"}, "b": {"grader": "abforge_task1", "max_retries": 0}}
+    assert [task.max_retries for task in served_tasks(JudgeConfig(tasks=tasks)).values()] == [9, 0]
+    monkeypatch.setenv("TASK1_AZURE_MAX_RETRIES", "many")
+    with pytest.raises(InputError, match="TASK1_AZURE_MAX_RETRIES is 'many'"):
+        served_tasks(JudgeConfig())
+
+
+def test_one_service_for_one_task(tmp_path):
+    with serving("judge", tmp_path, "--task", "math") as judge:
+        assert curl(f"{judge.url}/v1/reward", {"response": "", "reference": 0})[0] == 200
+        assert curl(f"{judge.url}/get_reward_task1", {"response_str": ""})[0] == 422
+    unknown = judgeloop("serve", "judge", "--task", "maths")
+    assert unknown.returncode == 2 and "It has: abforge_task1" in unknown.stderr

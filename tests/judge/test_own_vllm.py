@@ -1,0 +1,56 @@
+"""A judge that starts its own vLLM."""
+
+import json
+
+import psutil
+import pytest
+
+from judgeloop_client import JudgeClient
+from judgeloop_common.recipe.backends import VllmBackend
+from judgeloop_judge.backends.vllm import launch_settings
+from tests.judge.harness import RUBRIC
+from tests.support.services import VLLM_CPU, serving, wait_for
+
+
+def test_gpu_share(monkeypatch):
+    plain = VllmBackend(kind="vllm", model="m")
+    assert launch_settings(plain, servers=1).gpu_memory_share == 0.9
+    monkeypatch.setenv("JUDGELOOP_GPU_SHARE", "0.25")
+    assert launch_settings(VllmBackend(**plain.model_dump()), servers=2).gpu_memory_share == 0.125
+    own = VllmBackend(kind="vllm", model="m", vllm={"gpu_memory_share": 0.5})
+    assert launch_settings(own, servers=2).gpu_memory_share == 0.5
+
+
+@pytest.mark.vllm
+def test_random_model_gives_complete_verdicts_under_the_schema(tiny_model, tmp_path):
+    """Its weights are noise, so only constrained decoding can make it write a verdict."""
+    terse = RUBRIC | {"reasons": False, "partial_credit": True}
+    tasks = {
+        "rubric": terse,
+        "cramped": terse | {"max_output_tokens": 16},
+        "greedy": terse | {"max_output_tokens": 2000},
+    }
+    backend = {"kind": "vllm", "model": str(tiny_model), "vllm": VLLM_CPU}
+    (tmp_path / "recipe.yaml").write_text(
+        json.dumps({"judge": {"backend": backend, "tasks": tasks, "max_output_tokens": 200}})
+    )
+    with serving("judge", tmp_path, tmp_path / "recipe.yaml", timeout=600) as judge:
+        client = JudgeClient(judge.url)
+        for verdict in client.score_group(["Sorry.", "No.", "<|im_end|>"], task="rubric"):
+            assert (verdict.status, verdict.usage["calls"]) == ("scored", 1), verdict
+            first, second = (item["score"] for item in verdict.rationale)
+            assert verdict.score == pytest.approx((first + 2 * second) / 3)
+        assert client.score("Again.", task="rubric").usage["cached_tokens"] > 0
+        assert client.score("x" * 2000, task="rubric").reason == "too_long"
+        assert client.score("Hi.", task="cramped").failure == "no_verdict"
+        assert client.score("Hi.", task="greedy").failure == "permanent", (
+            "a wrong setting is not the sample's fault"
+        )
+
+        guard, *server = psutil.Process(judge.process.pid).children(recursive=True)
+        server[0].kill()
+        assert judge.process.wait(60) == 75
+        wait_for(
+            lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in [guard, *server])
+        )
+    assert "error: vLLM was killed" in judge.log.read_text()

@@ -1,0 +1,183 @@
+"""Limits, failover, hedging and cancellation. A gate is told the time, so its tests need no clock."""
+
+import asyncio
+import math
+import socket
+import time
+
+import pytest
+
+from judgeloop_judge.backends.gate import FAULTS_TO_BREAK, PROBE_SECONDS, Gate
+from judgeloop_judge.backends.hedging import HedgePolicy
+from judgeloop_judge.judge import QUEUE_FULL
+from tests.judge.harness import RUBRIC, judging, result, until
+from tests.support.provider import Provider, Reply, error
+
+SILENCE = Reply(manner="silence")
+
+
+def texts(count, start=0):
+    return [f"Reply {number}." for number in range(start, start + count)]
+
+
+def test_gate_spaces_calls_by_the_tighter_quota():
+    gate = Gate(100, requests_per_minute=600, tokens_per_minute=60_000)
+    gate.enter(now=0, tokens=10)
+    assert gate.opens_at() == pytest.approx(0.1, abs=0.01)
+    gate.enter(now=1, tokens=5000)
+    assert gate.opens_at() == pytest.approx(6.1, abs=0.02)
+
+
+def test_gate_settles_on_what_the_provider_took_and_recovers_in_calm():
+    gate = Gate(256)
+    for _ in range(100):
+        gate.enter(0, 0)
+    for _ in range(68):
+        gate.throttled(0)
+        gate.leave()
+    assert (gate.cap, gate.opens_at()) == (32, math.inf)
+    for _ in range(50):
+        gate.answered(0)
+    assert gate.cap == pytest.approx(33)
+    for _ in range(230):
+        gate.answered(60)
+    assert gate.cap == 256
+
+
+def test_broken_gate_admits_only_probes_until_one_is_answered():
+    gate = Gate(8)
+    gate.enter(10, 0)
+    for _ in range(FAULTS_TO_BREAK):
+        assert gate.opens_at() <= 10
+        gate.faulted()
+    assert gate.opens_at() == 10 + PROBE_SECONDS
+    gate.answered(11)
+    assert gate.opens_at() <= 11
+
+
+def test_hedges_wait_for_a_real_tail_and_stay_within_a_tenth():
+    policy, hedges = HedgePolicy(), 0
+    assert policy.delay("t") is None
+    for _ in range(1000):
+        policy.record("t", 2)
+        while policy.affordable:
+            policy.spend()
+            hedges += 1
+    assert (hedges, policy.delay("t"), policy.delay("another task")) == (100, 4, None)
+
+
+async def test_burst_against_a_provider_that_takes_32_at_once():
+    with Provider(0.05, max_in_flight=32, record=False) as provider:
+        async with judging(provider) as ask:
+            groups = await asyncio.gather(ask.group(texts(1000)), ask.group(texts(1000, 1000)))
+    assert {result(verdict) for group in groups for verdict in group} == {"scored"}
+    assert provider.calls == 2000 + provider.refused < 2400
+
+
+async def test_cap_on_calls_in_flight(provider):
+    provider.reply = SILENCE
+    async with judging(provider, max_concurrency=4) as ask:
+        asking = asyncio.create_task(ask.group(texts(10)))
+        await until(lambda: provider.in_flight == 4 and ask.metric("queue_depth") == 6)
+        assert (ask.metric("in_flight"), ask.metric("samples_held")) == (4, 10)
+        asking.cancel()
+        await until(lambda: provider.abandoned == 4 and not ask.metric("in_flight"))
+        assert (provider.calls, ask.metric("queue_depth"), ask.metric("samples_held")) == (4, 0, 0)
+
+
+async def test_retry_after_holds_back_every_call(provider):
+    arrivals = []
+    provider.latency = lambda _: arrivals.append(time.monotonic()) or 0
+    provider.script.append(error(429, "Wait", {"retry-after-ms": "300"}))
+    async with judging(provider, max_concurrency=1) as ask:
+        assert set(map(result, await ask.group(texts(3)))) == {"scored"}
+    assert arrivals[1] >= arrivals[0] + 0.3
+
+
+async def test_full_queue_refuses_at_once_and_recovers(provider):
+    provider.reply = SILENCE
+    async with judging(provider, max_queue=2) as ask:
+        held = asyncio.create_task(ask.group(texts(2)))
+        await until(lambda: provider.in_flight == 2)
+        refused = await ask()
+        assert (result(refused), refused.reason) == ("unavailable", QUEUE_FULL)
+        held.cancel()
+        await asyncio.wait([held])
+        provider.reply = None
+        assert result(await ask()) == "scored"
+
+
+async def test_stuck_calls_hold_up_no_others(provider):
+    provider.reply = lambda request: SILENCE if "Reply 0" in request.text else None
+    async with judging(provider) as ask:
+        stuck, *others = [asyncio.create_task(ask(text)) for text in texts(8)]
+        assert set(map(result, await asyncio.gather(*others))) == {"scored"}
+        assert not stuck.done()
+        stuck.cancel()
+
+
+async def test_deadline_covers_the_queue(provider):
+    provider.reply = SILENCE
+    async with judging(provider, max_concurrency=1, deadline_seconds=0.2) as ask:
+        verdicts = await ask.group(texts(3))
+    assert all(result(v) == "unavailable" and "deadline_seconds" in v.reason for v in verdicts)
+
+
+async def test_outage_opens_the_circuit_and_a_probe_closes_it(provider, impatient):
+    provider.reply = error(500, "Down")
+    async with judging(provider, max_concurrency=4, max_retries=5) as ask:
+        assert set(map(result, await ask.group(texts(200)))) == {"unavailable"}
+        assert provider.calls < 100, "without a breaker there would be 1,200"
+        assert ask.metric("circuit_open") == 1
+        provider.reply = None
+        assert set(map(result, await ask.group(texts(20)))) == {"scored"}
+        assert ask.metric("circuit_open") == 0
+
+
+@pytest.mark.parametrize(
+    "fault", [error(503, "Down"), error(401, "Revoked"), error(429, "Wait", {"retry-after": "86400"})]
+)
+async def test_failover(provider, impatient, fault):
+    with Provider(reply=fault) as sick:
+        async with judging(sick, backend={"replicas": [{"url": provider.url}]}) as ask:
+            verdicts = [await ask(prompt=f"Prompt {number}") for number in range(12)]
+    assert set(map(result, verdicts)) == {"scored"}
+    assert sick.calls and provider.calls == 12
+
+
+async def test_refused_connection_is_an_outage(impatient):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with judging(backend={"url": f"127.0.0.1:{closed.getsockname()[1]}", "model": "m"}) as ask:
+            verdict = await ask()
+    assert (result(verdict), verdict.usage.calls, verdict.usage.input_tokens) == ("unavailable", 6, 0)
+
+
+async def test_replicas_share_the_load_and_a_group_stays_on_one(provider):
+    with Provider() as other:
+        async with judging(provider, backend={"replicas": [{"url": other.url}]}) as ask:
+            for number in range(10):
+                await ask.group(texts(4), prompt=f"Prompt {number}")
+    seen = [{request.text.partition("# Response")[0] for request in p.requests} for p in (provider, other)]
+    assert seen[0] and seen[1] and not seen[0] & seen[1]
+
+
+async def test_hedge_overtakes_a_straggler_and_cancels_it(provider):
+    async with judging(provider) as ask:
+        for text in texts(20):
+            await ask(text)
+        provider.script.append(SILENCE)
+        verdict = await ask("The straggler.")
+        await until(lambda: provider.abandoned)
+    assert (result(verdict), verdict.usage.calls) == ("scored", 2)
+    assert ask.metric("hedges_total") >= 1
+
+
+async def test_each_task_has_its_own_backend_and_limits(provider):
+    with Provider(reply="prose") as other:
+        own = {"backend": {"url": other.url, "model": "big"}, "max_retries": 1, "max_output_tokens": 77}
+        tasks = {"a": RUBRIC, "b": {"grader": "weighted", "parts": {"inner": RUBRIC}} | own}
+        async with judging(provider, tasks=tasks) as ask:
+            assert [result(await ask(task=name)) for name in "ab"] == ["scored", "no_verdict"]
+    assert [(r.body["model"], r.body["max_completion_tokens"]) for r in other.requests] == [("big", 77)] * 2
+    assert provider.calls == 1
