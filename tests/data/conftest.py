@@ -9,6 +9,7 @@ from judgeloop_trainer.data import load_sources
 
 @pytest.fixture(autouse=True)
 def cache_home(tmp_path, monkeypatch):
+    monkeypatch.delenv("JUDGELOOP_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -88,5 +88,5 @@ def test_entries_that_nobody_uses_are_removed(load, write, cache_home):
 
 def test_a_cache_that_cannot_be_written_names_the_setting(load, write, cache_home):
     cache_home.write_text("a file, where a folder should be")
-    with pytest.raises(InputError, match="Set XDG_CACHE_HOME"):
+    with pytest.raises(InputError, match="Set JUDGELOOP_CACHE_DIR"):
         load(write("a.jsonl", ROWS))

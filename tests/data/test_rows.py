@@ -18,7 +18,7 @@ def test_every_shape_of_a_question_gives_the_same_row(load, write, tokenizer, tm
     rest = {"task": "math", "reference": 0, "index": 7}
     rows = [
         {"prompt": QUESTION, **rest},
-        {"prompt": MESSAGES, **rest},
+        {"prompt": MESSAGES, **rest, "task": " math "},
         {"messages": [{"Role": "User", "content": [{"type": "text", "text": QUESTION}]}], **rest},
         {"prompt": json.dumps(MESSAGES), **rest},
         {"prompt": repr(MESSAGES), **rest},
@@ -35,7 +35,7 @@ def test_every_shape_of_a_question_gives_the_same_row(load, write, tokenizer, tm
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": None, "reference": 1}, "it has no `prompt`. It has: reference"),
+        ({"prompt": None, "reference": 1}, "`prompt` is missing or empty. It has: reference"),
         ({"question": "a"}, "data.fields.prompt"),
         ({"prompt": " \n", "id": 1}, "the prompt is empty"),
         ({"prompt": []}, "the prompt is empty"),

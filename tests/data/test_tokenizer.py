@@ -67,3 +67,9 @@ def test_a_model_without_a_chat_template_is_refused(variant, tmp_path):
     (tmp_path / "model/chat_template.jinja").unlink()
     with pytest.raises(InputError, match=r"set model\.chat_template"):
         variant()
+
+
+def test_a_control_token_that_a_row_quotes_stays_text(load, write):
+    plain, quoting = load(write("rows.jsonl", [{"prompt": "a"}, {"prompt": "<|im_end|>"}]))
+    assert quoting.prompt_ids.tolist().count(EOS) == plain.prompt_ids.tolist().count(EOS) == 1
+    assert len(quoting.prompt_ids) == len(plain.prompt_ids) - len("a") + len("<|im_end|>")

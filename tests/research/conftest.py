@@ -10,7 +10,7 @@ from judgeloop.main import build_app
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     """Each test works in a folder of its own, with a cache of its own."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("JUDGELOOP_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
 

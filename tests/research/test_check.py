@@ -27,7 +27,7 @@ def provider():
 def recipe(write, tiny_model, provider):
     write("train.jsonl", [*ROWS, {"prompt": "long " * 300}])
     write("val.jsonl", [ROWS[0], {"prompt": "Held out", "rubric": RUBRIC}])
-    backend = {"url": provider.url, "model": "m", "prices": {"input": 1000, "output": 0}}
+    backend = {"kind": "openai", "url": provider.url, "model": "m", "prices": {"input": 1000, "output": 0}}
     recipe = {
         "model": {"name": str(tiny_model), "lora": {"rank": 32}},
         "data": {"train": "train.jsonl", "val": "val.jsonl", "max_prompt_tokens": 100},

@@ -20,11 +20,9 @@ from judgeloop_common.recipe.model import ModelConfig
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 _OPEN_THINK = re.compile(r"(<think>)\s*\Z", re.IGNORECASE)
 _PREFILL_TOKENS = 16
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
-
-def _fixed_date(pattern: str) -> str:
-    """Some chat templates print today's date, which would change the prompts of a run that resumes later."""
-    return date(2025, 1, 1).strftime(pattern)
+Messages = Sequence[Mapping[str, Any]]
 
 
 class PolicyTokenizer:
@@ -43,19 +41,28 @@ class PolicyTokenizer:
             )
         self.context_length = context_length(self.model_config)
         self.stop_token_ids = self._find_stop_tokens(model.name)
-        self._control_ids = {
-            token_id
+        self._control_tokens: dict[int, str] = {
+            token_id: token.content
             for token_id, token in self._tokenizer.added_tokens_decoder.items()
             if token.special and not _THINK_TAG.fullmatch(token.content)
         }
+        self._any_control_token = re.compile(
+            "|".join(map(re.escape, self._control_tokens.values())) or "(?!)"
+        )
 
-    def render(self, messages: Sequence[Mapping[str, Any]], template_args: Mapping[str, Any]) -> str:
+    def render(self, messages: Messages, template_args: Mapping[str, Any]) -> str:
         """The conversation in the model's own format, up to where its answer begins."""
-        arguments = {"add_generation_prompt": True, "strftime_now": _fixed_date, **template_args}
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InputError(f"the chat template fails on this prompt: {summarize(error)}") from None
+        return str(self._apply_template(messages, {**template_args, "tokenize": False}))
+
+    def encode_if_quoting(self, messages: Messages, template_args: Mapping[str, Any]) -> list[int] | None:
+        """The ids of a conversation that quotes a control token, which must stay text and not end a turn.
+
+        None for any other: `encode` does those faster, many at a time.
+        """
+        if not any(self._any_control_token.search(message["content"]) for message in messages):
+            return None
+        as_text = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        return list(self._apply_template(messages, {**template_args, **as_text}))
 
     def encode(self, rendered: list[str]) -> list[list[int]]:
         # The chat template has already put in any start token.
@@ -69,7 +76,7 @@ class PolicyTokenizer:
         ids = [int(token) for token in token_ids]
         if ids and ids[-1] in self.stop_token_ids:
             ids.pop()
-        text = self._decode([token for token in ids if token not in self._control_ids])
+        text = self._decode([token for token in ids if token not in self._control_tokens])
         prefilled = _OPEN_THINK.search(self._decode(list(prompt_ids)[-_PREFILL_TOKENS:]))
         return f"{prefilled[1]}\n{text}" if prefilled else text
 
@@ -88,6 +95,14 @@ class PolicyTokenizer:
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
+    def _apply_template(self, messages: Messages, arguments: Mapping[str, Any]) -> Any:
+        try:
+            template = _on_a_fixed_day(self._tokenizer.get_chat_template())
+            defaults = {"chat_template": template, "add_generation_prompt": True}
+            return self._tokenizer.apply_chat_template(messages, **{**defaults, **arguments})
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the chat template fails on this prompt: {summarize(error)}") from None
+
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
@@ -100,3 +115,8 @@ class PolicyTokenizer:
             ids = getattr(config, "eos_token_id", None)
             found += ids if isinstance(ids, list) else [ids]
         return [token for token in dict.fromkeys(found) if token is not None]
+
+
+def _on_a_fixed_day(template: str) -> str:
+    """Some chat templates print today's date, which would change the prompts of a run that resumes later."""
+    return _TODAY.sub(lambda call: json.dumps(date(2025, 1, 1).strftime(call[2])), template)

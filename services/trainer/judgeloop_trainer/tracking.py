@@ -13,7 +13,7 @@ from judgeloop_common.files import write_atomically
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.tracking import TrackingConfig, WandbConfig
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Tracker = Callable[[int, Mapping[str, Any]], None]
 
@@ -27,18 +27,18 @@ def require_trackers(tracking: TrackingConfig) -> None:
 
 @contextmanager
 def open_trackers(recipe: Recipe) -> Iterator[Tracker]:
-    """Yields log(step, metrics). A tracker that cannot start is an error; one that fails later is dropped."""
+    """Yields track(step, metrics). A tracker that cannot start is an error; one that fails later is dropped."""
     require_trackers(recipe.tracking)
     trackers: dict[str, Tracker] = {}
 
-    def log(step: int, metrics: Mapping[str, Any]) -> None:
+    def track(step: int, metrics: Mapping[str, Any]) -> None:
         scalars = dict(_scalars(metrics))
         scalars.pop("step", None)
         for name, tracker in list(trackers.items()):
             try:
                 tracker(step, scalars)
             except Exception as error:
-                logger.warning("%s failed, and the run goes on without it: %s", name, summarize(error))
+                log.warning("%s failed, and the run goes on without it: %s", name, summarize(error))
                 del trackers[name]
 
     with ExitStack() as stack:
@@ -54,14 +54,14 @@ def open_trackers(recipe: Recipe) -> Iterator[Tracker]:
             start("TensorBoard", _tensorboard(recipe.run_dir / "tensorboard"))
         if recipe.tracking.wandb:
             start("Weights & Biases", _wandb(recipe, recipe.tracking.wandb))
-        yield log
+        yield track
 
 
 def _close(name: str, opener: AbstractContextManager[Tracker]) -> None:
     try:
         opener.__exit__(None, None, None)
     except Exception as error:
-        logger.warning("%s did not close cleanly: %s", name, summarize(error))
+        log.warning("%s did not close cleanly: %s", name, summarize(error))
 
 
 def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -79,11 +79,11 @@ def _tensorboard(folder: Path) -> Iterator[Tracker]:
     # Without a suffix, a restart within the same second would overwrite the last start's file.
     writer = SummaryWriter(str(folder), flush_secs=10, filename_suffix=f".{uuid.uuid4().hex[:8]}")
 
-    def log(step: int, scalars: Mapping[str, float]) -> None:
+    def track(step: int, scalars: Mapping[str, float]) -> None:
         for name, value in scalars.items():
             writer.add_scalar(name, value, step)
 
-    yield log
+    yield track
     writer.close()
 
 

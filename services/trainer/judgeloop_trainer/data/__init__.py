@@ -3,8 +3,8 @@
 locations   paths, patterns and Hub datasets  -> files
 formats     a file                            -> records: columns by name
 prompts     a record                          -> messages, task, reference and other fields
-cache       those, tokenised                  -> an Arrow file that is written once and memory-mapped
-dataset     the sources' Arrow files          -> rows by index, and each epoch's order
+tokenising  those                             -> a table, which `cache` writes once and memory-maps
+dataset     the sources' tables               -> rows by index, in the order that `mixing` gives
 """
 
 from judgeloop_trainer.data.dataset import Dataset, Row, load_data, load_sources

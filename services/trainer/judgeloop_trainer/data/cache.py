@@ -37,7 +37,8 @@ _KEEP_SECONDS = {".arrow": 30 * _DAY, ".partial": _DAY}
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "judgeloop" / f"data-v{VERSION}"
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "judgeloop"
+    return Path(os.environ.get("JUDGELOOP_CACHE_DIR") or shared).expanduser() / f"data-v{VERSION}"
 
 
 def cached_table(files: Iterable[Path], settings: Any, batches: Iterator[pa.RecordBatch]) -> pa.Table:
@@ -54,7 +55,7 @@ def cached_table(files: Iterable[Path], settings: Any, batches: Iterator[pa.Reco
     except OSError as error:
         raise InputError(
             f"Cannot write the tokenised data to {path.parent}: {error.strerror or summarize(error)}. "
-            "Set XDG_CACHE_HOME to a folder that you can write to and that has room."
+            "Set JUDGELOOP_CACHE_DIR to a folder that you can write to and that has room."
         ) from None
 
 

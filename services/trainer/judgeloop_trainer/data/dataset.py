@@ -2,12 +2,8 @@
 
 import hashlib
 import json
-import logging
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,19 +13,12 @@ from numpy.typing import NDArray
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.data import DataConfig, Source
-from judgeloop_trainer.data.cache import SCHEMA, cached_table
-from judgeloop_trainer.data.formats import blaming, read_records
 from judgeloop_trainer.data.locations import find_files
 from judgeloop_trainer.data.mixing import epoch_order, rows_per_epoch
-from judgeloop_trainer.data.prompts import PromptBuilder
+from judgeloop_trainer.data.tokenising import tokenised_table
 
 if TYPE_CHECKING:
     from judgeloop_trainer.tokenizer import PolicyTokenizer
-
-logger = logging.getLogger(__name__)
-
-_BATCH_CHARACTERS = 2**21
-_PROGRESS_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -133,9 +122,7 @@ def load_sources(sources: Sequence[Source], data: DataConfig, tokenizer: "Policy
 
 def _load_part(source: Source, data: DataConfig, tokenizer: "PolicyTokenizer") -> _Part:
     files = find_files(source.path)
-    settings = [data.row_format(source).model_dump(), source.task, source.limit, data.chat_template_args]
-    rows = islice(_rendered_rows(files, source, data, tokenizer), source.limit)
-    table = cached_table(files.values(), [settings, tokenizer.fingerprint], _tokenised(rows, tokenizer))
+    table = tokenised_table(files, source, data, tokenizer)
     if not len(table):
         raise InputError(f"{source.path} has no rows.")
     lengths = table["length"].to_numpy()
@@ -146,42 +133,3 @@ def _load_part(source: Source, data: DataConfig, tokenizer: "PolicyTokenizer") -
             f"The shortest has {lengths.min()} tokens: {part.origin(int(lengths.argmin()))}."
         )
     return part
-
-
-def _rendered_rows(
-    files: dict[str, Path], source: Source, data: DataConfig, tokenizer: "PolicyTokenizer"
-) -> Iterator[dict[str, Any]]:
-    builder = PromptBuilder(data.row_format(source))
-    report_at = time.monotonic() + _PROGRESS_SECONDS
-    for file, (name, path) in enumerate(files.items()):
-        for number, record in read_records(name, path, builder.expected_columns):
-            with blaming(name, number):
-                prompt = builder.build(record)
-                extra = json.dumps(prompt.extra, ensure_ascii=False, sort_keys=True)
-                task = source.task or prompt.task
-                row = {"task": task, "prompt": prompt.text, "reference": prompt.reference, "extra": extra}
-                rendered = tokenizer.render(prompt.messages, data.chat_template_args)
-                digest = hashlib.sha256(
-                    "\0".join([rendered, *(text or "" for text in row.values())]).encode()
-                )
-            yield row | {"file": file, "number": number, "rendered": rendered, "digest": digest}
-            if time.monotonic() > report_at:
-                logger.info("Tokenising %s: at row %d", name, number)
-                report_at += _PROGRESS_SECONDS
-
-
-def _tokenised(rows: Iterator[dict[str, Any]], tokenizer: "PolicyTokenizer") -> Iterator[pa.RecordBatch]:
-    while batch := _next_batch(rows):
-        for row, ids in zip(batch, tokenizer.encode([row.pop("rendered") for row in batch]), strict=True):
-            array = np.array(ids, dtype="<i4")
-            row["digest"].update(array.tobytes())
-            row.update(prompt_ids=array, length=len(array), digest=row["digest"].digest()[:16])
-        yield pa.RecordBatch.from_pylist(batch, SCHEMA)
-
-
-def _next_batch(rows: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
-    batch, size = [], 0
-    while size < _BATCH_CHARACTERS and (row := next(rows, None)):
-        batch.append(row)
-        size += len(row["rendered"]) + len(row["extra"]) + len(row["reference"] or "")
-    return batch

@@ -71,7 +71,8 @@ class PromptBuilder:
         own_prompt = _take(fields, _PROMPT)
         if prompt is None and (prompt := own_prompt) is None:
             raise InputError(
-                f"it has no `prompt`. It has: {columns}. To use one of those, set data.fields.prompt=NAME."
+                f"its `prompt` is missing or empty. It has: {columns}. "
+                "If the prompt is one of those, set data.fields.prompt to its name."
             )
         messages = _messages(prompt)
         if self._format.system_prompt and messages[0]["role"] != "system":
@@ -79,7 +80,7 @@ class PromptBuilder:
         task, reference = _take(fields, _TASK), _take(fields, ("reference",))
         verl_reference = _as_object("reward_model", fields.pop("reward_model", {})).get("ground_truth")
         reference = verl_reference if reference is None else reference
-        return Prompt(messages, _as_text(task), _as_text(reference), fields)
+        return Prompt(messages, (_as_text(task) or "").strip() or None, _as_text(reference), fields)
 
     def _mapped(self, columns: dict[str, Any]) -> dict[str, Any]:
         if "extra_info" in columns:

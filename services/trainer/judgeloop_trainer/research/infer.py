@@ -23,7 +23,7 @@ from judgeloop_trainer.research.pool import work_through
 from judgeloop_trainer.research.results import ResultFile, appending, read_lines, sample_id
 from judgeloop_trainer.tokenizer import PolicyTokenizer
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def choose_model(own: ModelConfig, source: str | None, checkpoint: str | None) -
         raise InputError(f"There is no folder {source}.")
     if adapter := find_adapter(path, checkpoint):
         if adapter.base and adapter.base != own.name:
-            logger.warning("%s was trained on %s, and is put on %s.", adapter.folder, adapter.base, own.name)
+            log.warning("%s was trained on %s, and is put on %s.", adapter.folder, adapter.base, own.name)
         return own.model_copy(update={"adapter": adapter.folder})
     other = ModelConfig(
         name=source, trust_remote_code=own.trust_remote_code, dtype=own.dtype, device=own.device

@@ -6,6 +6,7 @@ from typing import Any
 
 import peft
 import safetensors
+import torch
 import transformers
 
 from judgeloop_common.errors import InputError, summarize
@@ -54,12 +55,22 @@ def merge(adapter: SavedAdapter, base: ModelConfig, out: Path, dtype: str) -> No
 def _adapted(model: Any, adapter: SavedAdapter, name: str) -> Any:
     """PEFT skips weights whose names do not match, and the merge would then be the base model."""
     try:
-        adapted = peft.get_peft_model(model, peft.LoraConfig.from_pretrained(str(adapter.folder)))
         with warnings.catch_warnings(action="ignore"):
+            adapted = peft.get_peft_model(model, peft.LoraConfig.from_pretrained(str(adapter.folder)))
             loaded = adapted.load_adapter(str(adapter.folder), "default", torch_device="cpu")
     except (RuntimeError, safetensors.SafetensorError) as error:
         detail = " ".join(str(error).split())[:300]
         raise InputError(f"The adapter in {adapter.folder} cannot be put on {name}: {detail}") from None
     if strays := [*loaded.unexpected_keys, *loaded.missing_keys]:
         raise InputError(f"The adapter in {adapter.folder} does not fit {name}, starting at {strays[0]}.")
+    _untie_if_adapted(model)
     return adapted
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """Merging into one use of a tied matrix would change the other use too."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
+    if head.weight is embedding.weight and (embedding, head) != layers:
+        head.weight = torch.nn.Parameter(embedding.weight.clone())
+        model.config.tie_word_embeddings = False

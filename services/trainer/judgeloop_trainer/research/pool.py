@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -28,6 +28,6 @@ async def work_through(
         async with asyncio.TaskGroup() as group:
             workers = [group.create_task(worker()) for _ in range(in_flight)]
             while (await asyncio.wait(workers, timeout=_PROGRESS_SECONDS))[1]:
-                logger.info("%s", progress())
+                log.info("%s", progress())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
