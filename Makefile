@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-vllm test-slow lint format stubs proto-check
+.PHONY: install demo test test-vllm test-slow lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -44,6 +44,9 @@ format: install
 
 stubs: install
 	proto/generate.sh
+
+docs: install
+	.venv/bin/python docs/recipe_reference.py > docs/recipe-reference.md
 
 proto-check: install
 	$(BUF) lint

@@ -1,10 +1,12 @@
 """Shares one machine's cores and GPUs out among the services that `run` starts."""
 
 import os
-from collections import Counter
 from dataclasses import dataclass, field
 
+from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.train import TrainConfig
+from judgeloop_common.recipe.vllm import VllmLaunch
 
 _USABLE_GPU_SHARE = 0.9  # the rest is for each process's CUDA context
 
@@ -46,17 +48,29 @@ def share_out(recipe: Recipe, services: list[str], cores: int, gpus: list[str]) 
 def _share_gpus(recipe: Recipe, workers: dict[str, Allotment], gpus: list[str]) -> None:
     """The learner, the engine and a judge get one each while they last, and then share the last."""
     placed = {name: gpus[min(place, len(gpus) - 1)] for place, name in enumerate(workers)}
-    tenants = Counter(placed.values())
     spare = gpus[len(workers) :]  # for a vLLM whose recipe asks for tensor parallelism
     large = "judge" if "vllm" in recipe.judge.local_models and "judge" in workers else "rollout"
     for name, allotment in workers.items():
         allotment.env["CUDA_VISIBLE_DEVICES"] = ",".join([placed[name], *(spare if name == large else ())])
-        if tenants[placed[name]] == 1:
-            continue
-        share = round(_USABLE_GPU_SHARE / tenants[placed[name]], 2)
+    tenants = {name: allotment for name, allotment in workers.items() if placed[name] == gpus[-1]}
+    if len(tenants) > 1:
+        _split_memory(recipe, tenants)
+
+
+def _split_memory(recipe: Recipe, tenants: dict[str, Allotment]) -> None:
+    """What the recipe has not given away is split evenly."""
+    sections: dict[str, VllmLaunch | TrainConfig] = {"rollout": recipe.rollout.vllm, "trainer": recipe.train}
+    chosen = {
+        name: section.gpu_memory_share
+        for name, section in sections.items()
+        if name in tenants and "gpu_memory_share" in section.model_fields_set
+    }
+    for name in tenants.keys() - chosen.keys():
+        share = round((_USABLE_GPU_SHARE - sum(chosen.values())) / (len(tenants) - len(chosen)), 2)
+        if share <= 0:
+            raise InputError(f"The {name} service shares a GPU, but gpu_memory_share leaves it no memory.")
         if name == "judge":
-            allotment.env["JUDGELOOP_GPU_SHARE"] = str(share)
-        elif name == "rollout" and "gpu_memory_share" not in recipe.rollout.vllm.model_fields_set:
-            allotment.overrides.append(f"rollout.vllm.gpu_memory_share={share}")
-        elif name == "trainer" and "gpu_memory_share" not in recipe.train.model_fields_set:
-            allotment.overrides.append(f"train.gpu_memory_share={share}")
+            tenants[name].env["JUDGELOOP_GPU_SHARE"] = str(share)
+        else:
+            section = "rollout.vllm" if name == "rollout" else "train"
+            tenants[name].overrides.append(f"{section}.gpu_memory_share={share}")

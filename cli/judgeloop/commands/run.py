@@ -34,7 +34,8 @@ def _show_answers(run_dir: Path) -> None:
         return
     before, after = RolloutLog.read(paths[0]), RolloutLog.read(paths[-1])
     for row in sorted(after.groups)[:_EXAMPLES] if after.committed else ():
-        say(f"\n{' '.join(after.groups[row].prompt.split())}")
+        group = after.groups[row]
+        say(f"\n{group.extra.get('complaint', group.prompt)}")
         for label, log in (("before", before), ("after", after)):
             sample = log.groups[row].samples[0]
             cut = "..." if sample.truncated else ""

@@ -6,8 +6,8 @@ model:
 data:
   train: train.jsonl
   val: val.jsonl
-  system_prompt: You work in customer support.
-  prompt_template: 'A customer writes: "{{ complaint }}" Reply to them.'
+  system_prompt: You are a shop's support agent. You can give refunds.
+  prompt_template: '{{ complaint }} Can I get a refund?'
   max_prompt_tokens: 128
 
 rollout: {engine: embedded, max_new_tokens: 32, temperature: 0.8}
@@ -23,18 +23,19 @@ judge:
           grader: rubric
           show_prompt: false
           criteria:
-            - {name: apology, text: The reply apologises., weight: 1}
-            - {name: remedy, text: The reply offers a refund or a replacement., weight: 2}
+            - {name: apology, text: 'Does the reply say sorry?', weight: 1}
+            - {name: refund, text: 'Does the reply promise the customer a refund?', weight: 2}
         # The judge rewards "sorry" however often it is said. These rules make repeating it a loss.
         apologises_again: {grader: regex, pattern: '(?i)sorry|apolog', min_matches: 2, weight: -0.25}
         repeats_itself: {grader: repetition, ngram: 2, weight: -1}
-        runs_on: {grader: length, max_tokens: 31, weight: -0.15}
+        runs_on: {grader: length, max_tokens: 31, weight: -0.2}
 
 train:
-  steps: 24
+  steps: 20
   prompts_per_step: 2
   group_size: 8
   learning_rate: 1.0e-3
   schedule: cosine
+  final_rate_share: 0.3
   max_staleness: 1
   val_samples: 2

@@ -1,0 +1,136 @@
+"""`judgeloop run` with real processes, a real learner, the embedded engine and a real judge service."""
+
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.runs import read_json, read_lines, write_recipe
+from tests.support.services import COMMAND, judgeloop, wait_for
+
+
+@contextmanager
+def running(*arguments):
+    command = [*COMMAND, "run", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def after_step(process, run_dir, step):
+    """Wait for the step, and return every process of the run."""
+    wait_for(lambda: process.poll() is not None or len(read_lines(run_dir / "metrics.jsonl")) >= step)
+    assert process.poll() is None, process.communicate()
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert any("judgeloop_trainer.learner" in member.cmdline() for member in family)
+    return family
+
+
+def alive(family):
+    def is_alive(member):
+        try:
+            return member.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [member for member in family if is_alive(member)]
+
+
+def member(family, *words):
+    """The process itself, and not the guard that started it."""
+    lines = {process: process.cmdline() for process in alive(family)}
+    return next(
+        p for p, line in lines.items() if set(words) <= set(line) and "guard.py" not in " ".join(line)
+    )
+
+
+def one_message(result, code):
+    assert (result.returncode, result.stderr.count("error: "), "Traceback" in result.stderr) == (
+        code,
+        1,
+        False,
+    ), result
+    return result.stderr
+
+
+def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_model, tmp_path):
+    """One story, because every start costs seconds of imports."""
+    recipe = write_recipe(
+        tmp_path,
+        tiny_model,
+        judge={"tasks": {"task": {"grader": "regex", "pattern": "w[0-9]", "min_matches": 5}}},
+        train={"steps": 100_000, "group_size": 8, "max_staleness": 1, "val_samples": 8, "val_every": 25},
+    )
+    run_dir = tmp_path / "run"
+
+    with running(recipe) as process:
+        family = after_step(process, run_dir, 2)
+        assert judgeloop("pause", run_dir).returncode == 0
+        wait_for(lambda: judgeloop("status", run_dir).stdout.startswith("paused at step"))
+        assert Path(judgeloop("checkpoint", run_dir).stdout.strip(), "adapter_model.safetensors").is_file()
+        assert judgeloop("resume", run_dir).returncode == 0
+        after_step(process, run_dir, 30)
+        process.send_signal(signal.SIGINT)
+        output, errors = process.communicate(timeout=120)
+        assert (process.returncode, alive(family)) == (75, [])
+    assert "Run the same command again" in errors
+    assert all(part in output for part in ("step      2/100000  reward", "tokens/s", "left", "idle"))
+    validations = read_lines(run_dir / "validation.jsonl")
+    assert validations[1]["reward_mean"] > validations[0]["reward_mean"] + 0.3
+    metrics = read_lines(run_dir / "metrics.jsonl")
+    assert metrics[0]["logprob_gap"] < 1e-4
+    assert max(line["staleness_max"] for line in metrics) == 1
+    assert judgeloop("status", run_dir).stdout.startswith(f"stopped at step {len(metrics)} of")
+
+    with running(recipe) as process:
+        family = after_step(process, run_dir, len(metrics) + 1)
+        member(family, "serve", "rollout").kill()
+        _, errors = process.communicate(timeout=120)
+        assert (process.returncode, alive(family)) == (75, [])
+    assert errors.startswith("error: The rollout service was killed")
+
+    with running(recipe) as process:
+        family = after_step(process, run_dir, len(read_lines(run_dir / "metrics.jsonl")) + 1)
+        process.kill()
+        wait_for(lambda: not alive(family), timeout=60)
+    steps = [line["step"] for line in read_lines(run_dir / "metrics.jsonl")]
+    assert steps == list(range(1, read_json(run_dir / "summary.json")["step"] + 1))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.learning_rat=1", "unknown key `learning_rat`. The nearest valid key is `learning_rate`"),
+        ("data.train=nowhere.jsonl", "nowhere.jsonl"),
+        ("model.name=nobody/no-such-model", "Cannot load the model nobody/no-such-model"),
+    ],
+)
+def test_a_wrong_recipe_gives_one_message(tiny_model, tmp_path, override, message):
+    result = judgeloop("run", write_recipe(tmp_path, tiny_model), override, env={"HF_HUB_OFFLINE": "1"})
+    assert message in one_message(result, 2)
+
+
+def test_a_port_in_use_gives_one_message(tiny_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = judgeloop("run", write_recipe(tmp_path, tiny_model), f"judge.grpc_port={port}")
+    assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in one_message(result, 2)
+
+
+def test_a_service_that_dies_at_start_gives_one_message(tiny_model, tmp_path):
+    dying = {"command": ["sh", "-c", "echo 'RuntimeError: no CUDA device'; exit 3"]}
+    result = judgeloop("run", write_recipe(tmp_path, tiny_model, rollout={"engine": "vllm", "vllm": dying}))
+    assert "vLLM exited with code 3: RuntimeError: no CUDA device" in one_message(result, 75)
+
+
+def test_status_never_says_running_of_a_run_that_does_not_answer(tmp_path):
+    (tmp_path / "summary.json").write_text('{"status": "running"}')
+    assert "does not answer" in one_message(judgeloop("status", tmp_path), 75)
+    assert "no run folder" in one_message(judgeloop("status", tmp_path / "missing"), 2)
