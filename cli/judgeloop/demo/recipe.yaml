@@ -21,17 +21,19 @@ judge:
       parts:
         rubric:
           grader: rubric
+          weight: 0.8
           show_prompt: false
           criteria:
             - {name: apology, text: 'Does the reply say sorry?', weight: 1}
             - {name: refund, text: 'Does the reply promise the customer a refund?', weight: 2}
-        # The judge rewards "sorry" however often it is said. These rules make repeating it a loss.
-        apologises_again: {grader: regex, pattern: '(?i)sorry|apolog', min_matches: 2, weight: -0.25}
+        # The judge rewards "sorry" however often it is said. These rules pay for one, and charge for more.
+        apologises: {grader: regex, pattern: '(?i)sorry|apolog', weight: 0.2}
+        apologises_again: {grader: regex, pattern: '(?i)sorry|apolog', min_matches: 2, weight: -0.3}
         repeats_itself: {grader: repetition, ngram: 2, weight: -1}
         runs_on: {grader: length, max_tokens: 31, weight: -0.2}
 
 train:
-  steps: 20
+  steps: 24
   prompts_per_step: 2
   group_size: 8
   learning_rate: 1.0e-3
