@@ -1,5 +1,5 @@
 # ABForge's task 2, writing the plan of an ablation, judged through an API. Two GPUs.
-# Run only with a tiny model on a CPU, against a stand-in for the API.
+# Run only as part of both.yaml.
 #
 #   judgeloop prepare abforge_task2 RAW.jsonl --out data/abforge_task2
 

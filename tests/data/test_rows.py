@@ -101,9 +101,14 @@ def test_each_source_has_its_own_task_format_and_limit(load, write):
         {"path": sums, "task": "math", "limit": 1},
         {"path": poems, "prompt_template": "On {{ theme }}"},
     ]
+    sources += [{"path": write("ready.jsonl", [{"prompt": "Hi"}]), "prompt_template": ""}]
     dataset = load(sources, prompt_template="Solve {{ question }}")
-    assert [(row.task, row.prompt) for row in dataset] == [("math", "Solve 1+1"), ("poem", "On rain")]
-    assert dataset.tasks == {"math", "poem"}
+    assert [(row.task, row.prompt) for row in dataset] == [
+        ("math", "Solve 1+1"),
+        ("poem", "On rain"),
+        (None, "Hi"),
+    ]
+    assert dataset.tasks == {"math", "poem", None}
 
 
 def test_a_pattern_reads_its_files_in_order(load, write, tmp_path):

@@ -11,6 +11,7 @@ from judgeloop.main import build_app
 def workplace(tmp_path, monkeypatch):
     """Each test works in a folder of its own, with a cache of its own."""
     monkeypatch.setenv("JUDGELOOP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
 
 

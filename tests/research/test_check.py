@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_trainer.run_folder import manifest
 from tests.support.models import save_random_adapter
 from tests.support.provider import Provider
 from tests.support.services import serving
@@ -71,7 +73,7 @@ def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
         (["run_dir=train.jsonl/run"], "Cannot write to the run folder"),
         (["run_dir=."], "is not a run's folder"),
         (["judge.host=0.0.0.0"], "JUDGELOOP_TOKEN"),
-        (["judge.tasks.kind.grader=math"], "train.jsonl, row 1 cannot be graded as `kind`.*In all, 12 rows"),
+        (["judge.tasks.kind.grader=math"], "train.jsonl, row 1 cannot be graded as `kind`.*In all, 10 rows"),
         (["data.train={path: train.jsonl, task: rude}"], "train.jsonl, row 1: The judge has no task `rude`"),
         (["rollout.engine=vllm", "rollout.vllm.command=[no-such-vllm]"], "no program `no-such-vllm`"),
         ([*PYTHON_AS_VLLM, "rollout.vllm.args=[--max-lora-rank, 16]"], "rank 32, and vLLM will serve 16"),
@@ -125,18 +127,24 @@ def test_a_running_judge_is_asked_in_place_of_the_recipes(cli, recipe, provider,
     assert [request.body["model"] for request in provider.requests] == ["m"]
 
 
-def test_a_change_that_a_resume_would_refuse_is_refused(cli, recipe):
-    from judgeloop_common.recipe import Recipe, load_recipe
-    from judgeloop_trainer.run_folder import manifest
+@pytest.mark.parametrize(
+    ("data", "graders", "overrides", "change"),
+    [
+        ({}, {}, ["train.group_size=5"], "train.group_size: 4 -> 5"),
+        ({"train": "older"}, {}, [], "data_hash.train: older"),
+        ({}, {"kind": "older"}, [], "grader_hash.kind: older"),
+    ],
+)
+def test_a_change_that_a_resume_would_refuse_is_refused(cli, recipe, write, data, graders, overrides, change):
+    write("runs/recipe/rollouts/step_000001.jsonl", [])
+    manifest.record_start(load_recipe(Recipe, Path(recipe)), data, graders, from_step=0, total_steps=6)
+    with pytest.raises(InputError, match=change):
+        cli("check", recipe, *overrides)
 
-    Path("runs/recipe/rollouts").mkdir(parents=True)
-    Path("runs/recipe/rollouts/step_000001.jsonl").touch()
-    manifest.record_start(
-        load_recipe(Recipe, Path(recipe)), {"train": "older"}, {}, from_step=0, total_steps=6
-    )
-    with pytest.raises(InputError, match=r"train\.group_size: 4 -> 5"):
-        cli("check", recipe, "train.group_size=5")
-    with pytest.raises(InputError, match=r"data_hash\.train: older"):
+
+def test_a_row_beyond_the_judges_limits_is_named(cli, recipe, write):
+    write("val.jsonl", [ROWS[0] | {"embedding": [0] * 200_001}])
+    with pytest.raises(InputError, match=r"val\.jsonl, row 1 cannot be graded.*more than 200,000 values"):
         cli("check", recipe)
 
 

@@ -8,8 +8,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_common.recipe.model import ModelConfig
-from judgeloop_trainer.research.infer import choose_model
+from judgeloop_trainer.research.infer import Inference, Sampling, choose_model
 from tests.support.models import save_random_adapter
 from tests.support.provider import Provider, error
 
@@ -26,9 +27,6 @@ def recipe(write, tiny_model):
 
 
 def test_infer_resumes_and_gives_the_adapters_greedy_answers(cli, recipe, tiny_model, tmp_path):
-    from judgeloop_common.recipe import Recipe, load_recipe
-    from judgeloop_trainer.research.infer import Inference, Sampling
-
     adapter, out = save_random_adapter(tiny_model, tmp_path / "adapter"), tmp_path / "out.jsonl"
     begun = Inference(load_recipe(Recipe, recipe, [f"model.adapter={adapter}"]), Sampling(1, 0.0, 1.0, 6, 0))
     kept = {"row": 1, "sample": 0, "response": "from before the crash", "tokens": 1, "truncated": False}
@@ -69,8 +67,8 @@ def test_the_model_is_the_recipes_an_adapter_on_it_or_another(tiny_model, tmp_pa
     assert choose_model(own, "merged", None) == ModelConfig(name=str(merged), dtype="float32")
     with pytest.raises(InputError, match="not a run's folder"):
         choose_model(own, "merged", "best")
+    (tmp_path / "runs").mkdir()
     with pytest.raises(InputError, match="There is no folder runs/gone"):
-        (tmp_path / "runs").mkdir()
         choose_model(own, "runs/gone", None)
 
 
@@ -101,7 +99,7 @@ def test_eval_waits_out_an_outage_and_asks_again_only_for_what_failed(cli, write
         assert verdicts == {0: ("scored", False), 1: ("failed", True), 2: ("scored", False)}
 
         provider.reply, asked = None, provider.calls
-        assert "(3 scored)" in cli("eval", recipe, answers)
+        assert "(3 scored)" in cli("eval", recipe, answers, "a.scores.jsonl")
         assert provider.calls == asked + 1
 
 

@@ -105,3 +105,12 @@ def test_a_run_gives_its_best_checkpoint_and_its_own_chat_template(cli, write, t
     saved[10].rename(run / "adapter")
     shutil.rmtree(run / "checkpoints")
     assert pick_checkpoint(run, "latest") == run / "adapter"
+
+
+def test_a_sloppy_generation_config_does_not_stop_the_merge(cli, tiny_model, adapter, tmp_path):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    (base / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 0}')
+    cli("merge", adapter, "--base", base, "--out", "merged")
+    saved = json.loads(Path("merged/generation_config.json").read_text())
+    assert (saved["temperature"], saved["eos_token_id"]) == (0.6, [2, 0])
+    assert len({path.stat().st_mode for path in Path("merged").iterdir()}) == 1

@@ -22,7 +22,7 @@ def test_the_arms_resolve_to_their_published_values():
         name: (arm.ratio, arm.clip_low, arm.clip_high, arm.dynamic_sampling, bool(arm.overlong_shaping))
         for name, arm in arms.items()
     } == {
-        "grpo": ("token", 0.2, 0.2, False, False),
+        "baseline": ("token", 0.2, 0.2, False, False),
         "dynamic": ("token", 0.2, 0.4, True, False),
         "overlong": ("token", 0.2, 0.4, True, True),
         "gspo": ("sequence", 3e-4, 4e-4, False, False),

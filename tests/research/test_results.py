@@ -51,9 +51,12 @@ def test_other_settings_a_second_writer_and_damage_are_refused(tmp_path):
         pytest.raises(InputError, match="Another command"),
     ):
         finish(path)
-    with pytest.raises(InputError, match="samples: 4 -> 1"):
-        finish(path)
-    path.unlink()
+    finish(path)  # it had no samples yet
+    with (
+        pytest.raises(InputError, match="samples: 1 -> 4"),
+        appending(path, "scores", SETTINGS | {"samples": 4}),
+    ):
+        pass
     path.write_bytes(finish(path).replace(b'"row": 0', b"oops"))
     with pytest.raises(InputError, match="line 2 is damaged"):
         finish(path)

@@ -32,9 +32,11 @@ def evaluate(
     require_extra("train", "numpy", "`eval`")
     from judgeloop_client.judge_rpc import JudgeRpc
     from judgeloop_trainer.coordinator.scoring import Scorer
-    from judgeloop_trainer.research.evaluate import Evaluation
+    from judgeloop_trainer.research.evaluate import SCORES_SUFFIX, Evaluation
 
-    evaluations = [Evaluation(Path(path)) for path in paths]
+    # When `eval RECIPE *.jsonl` is run again, the pattern matches its own results too.
+    outputs = [path for path in paths if not path.endswith(SCORES_SUFFIX)] or paths
+    evaluations = [Evaluation(Path(path)) for path in outputs]
     failures = []
 
     async def judge_all(address: str) -> None:

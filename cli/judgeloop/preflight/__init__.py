@@ -2,7 +2,8 @@
 
 machine   imports, programs, addresses, write access and disk space
 policy    the model's shape, its context and adapter against the engine, and memory
-judging   every row against its grader, and a real call for each task
+rows      every row against its grader
+judging   a real call for each task
 forecast  steps, judge calls, cost, and what it takes to hide the judge
 """
 

@@ -56,10 +56,10 @@ class Plan:
         epoch = set(self._train.order(config.seed, 0))
         calls, step_calls, busy_seconds, costs = 0.0, 0.0, 0.0, []
         for name, use in tasks.items():
-            share = len(epoch.intersection(use.rows["train"])) / len(epoch)
+            share = len(epoch.intersection(use.train_rows)) / len(epoch)
             per_group = _calls(use, config.group_size)
             own = self._groups * share * per_group
-            own += self._validations * len(use.rows["val"]) * _calls(use, config.val_samples)
+            own += self._validations * len(use.val_rows) * _calls(use, config.val_samples)
             calls += own
             step_calls += config.prompts_per_step * share * per_group
             busy_seconds += config.prompts_per_step * share * per_group * use.seconds
@@ -142,7 +142,8 @@ def _calls(use: TaskUse, samples: int) -> int:
 def _describe_rows(label: str, dataset: Dataset, report: Report) -> None:
     lengths = dataset.prompt_lengths
     report.add(
-        label, f"{len(dataset):,} rows; prompts have {lengths.mean():,.0f} tokens, {lengths.max():,} at most"
+        label,
+        f"{len(dataset):,} rows; prompts average {lengths.mean():,.0f} tokens, and reach {lengths.max():,}",
     )
     if dataset.overlong:
         report.warnings.append(dataset.describe_overlong())

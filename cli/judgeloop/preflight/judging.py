@@ -1,23 +1,26 @@
-"""Whether the judge can score these rows: each against its grader, and then a real call for each task."""
+"""Whether the judge answers: a real call for each task."""
 
 import json
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from judgeloop.preflight.report import Report
+from judgeloop.preflight.rows import rows_by_task
 from judgeloop_client.judge_rpc import JudgeRpc
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import JudgeRecipe, Recipe
-from judgeloop_common.recipe.backends import BackendConfig, OpenAIBackend
+from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.recipe.tasks import Criterion, RubricTask, TaskConfig, leaves
-from judgeloop_common.routing import resolve_task
 from judgeloop_common.rpc import STARTING
 from judgeloop_common.v1 import judge_pb2 as pb
-from judgeloop_judge.preflight import row_problem, served_tasks, trial_call
+from judgeloop_judge.catalog import narrowed
+from judgeloop_judge.judge import Judge
+from judgeloop_judge.preflight import served_tasks, trial_call
+from judgeloop_trainer.run_folder.manifest import refuse_changes
 
 if TYPE_CHECKING:
     from judgeloop_trainer.data import Dataset, Row
@@ -44,7 +47,8 @@ class TaskUse:
 
     config: TaskConfig | None
     """None for a task of a running judge that the recipe does not describe."""
-    rows: dict[str, list[int]] = field(default_factory=lambda: {"train": [], "val": []})
+    train_rows: list[int]
+    val_rows: list[int]
     usage: pb.Usage | None = None
     seconds: float = 0
 
@@ -52,28 +56,34 @@ class TaskUse:
 async def try_tasks(
     recipe: Recipe, train: "Dataset", val: "Dataset | None", report: Report
 ) -> dict[str, TaskUse]:
-    datasets = {"train": train, "val": val} if val else {"train": train}
-    async with _running_judge(recipe, report) as (judge, remote_tasks):
-        if judge and not remote_tasks:
+    """The tasks that the rows name, after a real call to each. Empty if their judge is still starting."""
+    async with _running_judge(recipe, report) as (judge, served):
+        if judge and not served:
             return {}
-        configs = {name: recipe.judge.tasks.get(name) for name in remote_tasks} or served_tasks(recipe.judge)
-        uses = _sort_rows(datasets, configs)
+        configs = {name: recipe.judge.tasks.get(name) for name in served} or served_tasks(recipe.judge)
+        in_train, in_val = rows_by_task(train, configs), rows_by_task(val, configs)
+        names = sorted({*in_train, *in_val})
+        uses = {name: TaskUse(configs[name], in_train.get(name, []), in_val.get(name, [])) for name in names}
+        if not judge:
+            served = {name: task.info for name, task in Judge(narrowed(recipe.judge, names)).tasks.items()}
+        refuse_changes(recipe, graders={name: served[name].grader_hash for name in names})
         for name, use in uses.items():
-            if not judge and (model := _local_model(recipe.judge, use.config)):
-                report.add("Judge", f"{name}: the call is deferred, because {model} is yet to be started")
-                continue
-            split = "train" if use.rows["train"] else "val"
-            by_length = sorted(use.rows[split], key=lambda index: datasets[split].prompt_lengths[index])
-            row = datasets[split][by_length[len(by_length) // 2]]
-            request, started = _request(name, use.config, row), time.monotonic()
-            verdict = (
-                (await judge.score(request))[0] if judge else await trial_call(_hasty(recipe.judge), request)
-            )
-            use.usage, use.seconds = verdict.usage, time.monotonic() - started
-            report.add(
-                "Judge", f"{name}: {_outcome(verdict, use.seconds, f'a made-up answer to {row.origin}')}"
-            )
+            row = _median(val, use.val_rows) if val and not use.train_rows else _median(train, use.train_rows)
+            report.add("Judge", f"{name}: {await _try_task(recipe.judge, judge, name, use, row)}")
     return uses
+
+
+async def _try_task(config: JudgeConfig, judge: JudgeRpc | None, name: str, use: TaskUse, row: "Row") -> str:
+    if not judge and (model := _local_model(config, use.config)):
+        return f"the call is deferred, because {model} is yet to be started"
+    request, started = _request(name, use.config, row), time.monotonic()
+    verdict = (await judge.score(request))[0] if judge else await trial_call(_hasty(config), request)
+    use.usage, use.seconds = verdict.usage, time.monotonic() - started
+    return _outcome(verdict, use.seconds, f"a made-up answer to {row.origin}")
+
+
+def _median(dataset: "Dataset", indices: list[int]) -> "Row":
+    return dataset[sorted(indices, key=lambda index: dataset.prompt_lengths[index])[len(indices) // 2]]
 
 
 async def try_backends(recipe: JudgeRecipe, report: Report) -> None:
@@ -96,16 +106,16 @@ async def try_backends(recipe: JudgeRecipe, report: Report) -> None:
 @asynccontextmanager
 async def _running_judge(
     recipe: JudgeRecipe, report: Report
-) -> AsyncIterator[tuple[JudgeRpc | None, list[str]]]:
+) -> AsyncIterator[tuple[JudgeRpc | None, dict[str, pb.TaskInfo]]]:
     """The judge that the user runs, if there is one, and its tasks, unless it is still starting."""
     if not (address := recipe.judge_address):
-        yield None, []
+        yield None, {}
         return
-    judge, tasks = JudgeRpc(address), []
+    judge, tasks = JudgeRpc(address), {}
     try:
         try:
-            tasks = sorted(await judge.list_tasks())
-            report.add("Judge", f"{address} serves {', '.join(tasks)}")
+            tasks = await judge.list_tasks()
+            report.add("Judge", f"{address} serves {', '.join(sorted(tasks))}")
         except UnavailableError as error:
             if not str(error).endswith(STARTING):
                 raise
@@ -115,39 +125,11 @@ async def _running_judge(
         await judge.close()
 
 
-def _sort_rows(
-    datasets: Mapping[str, "Dataset"], configs: Mapping[str, TaskConfig | None]
-) -> dict[str, TaskUse]:
-    """Every row under its task. Rows that their grader cannot use are all counted, and the first is named."""
-    uses: dict[str, TaskUse] = {}
-    first_problem, problems = "", 0
-    for split, dataset in datasets.items():
-        for row in dataset:
-            try:
-                name = resolve_task(row.task, configs)
-            except InputError as error:
-                raise InputError(f"{row.origin}: {error} Set `task` in the row or on its source.") from None
-            config = configs[name]
-            if name not in uses:
-                uses[name] = TaskUse(config)
-            uses[name].rows[split].append(row.index)
-            if config and (problem := row_problem(config, row.reference, row.extra)):
-                first_problem = first_problem or f"{row.origin} cannot be graded as `{name}`: {problem}"
-                problems += 1
-    if problems:
-        raise InputError(
-            first_problem + (f" In all, {problems:,} rows cannot be graded." if problems > 1 else "")
-        )
-    return uses
-
-
 def _local_model(judge: JudgeConfig, task: TaskConfig | None) -> str | None:
-    asked: Iterable[BackendConfig | None] = (
-        backend for grader, backend in (leaves(task, judge.backend) if task else ()) if grader.asks_model
-    )
-    return next(
-        (backend.model for backend in asked if backend and not isinstance(backend, OpenAIBackend)), None
-    )
+    for grader, backend in leaves(task, judge.backend) if task else ():
+        if grader.asks_model and backend and not isinstance(backend, OpenAIBackend):
+            return backend.model
+    return None
 
 
 def _hasty(judge: JudgeConfig) -> JudgeConfig:

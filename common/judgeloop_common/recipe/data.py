@@ -29,7 +29,7 @@ def _to_location(value: Any) -> Any:
 class RowFormat(Section):
     """How a file's columns become a row."""
 
-    fields: dict[str, str] = {}
+    fields: dict[str, str] | None = None
     """New field names for columns, such as {prompt: question, reference: answer, title: meta.title}."""
     prompt_template: str | None = None
     """A Jinja template over the row's fields that makes the user message, such as "Solve: {{ question }}"."""
@@ -38,7 +38,7 @@ class RowFormat(Section):
 
 
 class Source(RowFormat):
-    """One source of rows. A row format that it leaves out is the `data` section's."""
+    """One source of rows. The row format's keys default to the `data` section's, and "" or {} clears one."""
 
     path: Annotated[str, BeforeValidator(_to_location)]
     """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet, or
@@ -72,8 +72,8 @@ class DataConfig(RowFormat):
     """Give each epoch a new order. Otherwise rows come in the order of their files."""
 
     def row_format(self, source: Source) -> RowFormat:
-        keys = RowFormat.model_fields
-        return RowFormat(**{key: getattr(source, key) or getattr(self, key) for key in keys})
+        keys = set(RowFormat.model_fields)
+        return RowFormat(**self.model_dump(include=keys) | source.model_dump(include=keys, exclude_none=True))
 
     @model_validator(mode="after")
     def _weights_make_sense(self) -> Self:

@@ -27,7 +27,7 @@ def require_trackers(tracking: TrackingConfig) -> None:
 
 @contextmanager
 def open_trackers(recipe: Recipe) -> Iterator[Tracker]:
-    """Yields track(step, metrics). A tracker that cannot start is an error; one that fails later is dropped."""
+    """Yields track(step, metrics). A tracker that cannot start is an error. One that breaks is dropped."""
     require_trackers(recipe.tracking)
     trackers: dict[str, Tracker] = {}
 

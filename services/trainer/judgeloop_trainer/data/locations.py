@@ -2,6 +2,7 @@
 
 import glob
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from judgeloop_common.errors import InputError, UnavailableError, summarize
@@ -44,7 +45,10 @@ def _download(location: str) -> dict[str, Path]:
     except Exception as error:  # the client lets its HTTP library's own errors through
         raise UnavailableError(f"Cannot download {location}: {summarize(error)}") from None
     prefix = location.removesuffix(pattern)
-    files = {f"{prefix}{path.relative_to(folder)}": path for path in sorted(folder.glob(pattern))}
-    if not (files := {name: path for name, path in files.items() if path.is_file()}):
+    # The snapshot also holds what earlier patterns fetched. This is the rule by which the client fetches.
+    cached = {
+        path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+    if not (files := {prefix + name: path for name, path in cached.items() if fnmatchcase(name, pattern)}):
         raise InputError(f"No file of the dataset {repo} matches `{pattern}`. See its files on the Hub.")
     return files

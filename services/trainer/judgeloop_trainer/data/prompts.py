@@ -47,9 +47,9 @@ class _Missing(jinja2.StrictUndefined):
 
 class PromptBuilder:
     def __init__(self, row_format: RowFormat) -> None:
-        self._format = row_format
+        self._fields, self._system_prompt = row_format.fields or {}, row_format.system_prompt
         self._template, self._variables = None, set[str]()
-        if row_format.prompt_template is not None:
+        if row_format.prompt_template:
             sandbox = ImmutableSandboxedEnvironment(undefined=_Missing)
             try:
                 self._template = sandbox.from_string(row_format.prompt_template)
@@ -61,7 +61,7 @@ class PromptBuilder:
 
     @property
     def expected_columns(self) -> set[str]:
-        names = [*_PROMPT, *_TASK, "reference", *self._format.fields.values(), *self._variables]
+        names = [*_PROMPT, *_TASK, "reference", *self._fields.values(), *self._variables]
         return {column_name(name) for name in names}
 
     def build(self, record: dict[str, Any]) -> Prompt:
@@ -75,8 +75,8 @@ class PromptBuilder:
                 "If the prompt is one of those, set data.fields.prompt to its name."
             )
         messages = _messages(prompt)
-        if self._format.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._format.system_prompt})
+        if self._system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._system_prompt})
         task, reference = _take(fields, _TASK), _take(fields, ("reference",))
         verl_reference = _as_object("reward_model", fields.pop("reward_model", {})).get("ground_truth")
         reference = verl_reference if reference is None else reference
@@ -86,8 +86,8 @@ class PromptBuilder:
         if "extra_info" in columns:
             columns["extra_info"] = _as_object("extra_info", columns["extra_info"])
         fields: dict[str, Any] = columns.get("extra_info", {}) | columns
-        renamed = {column_name(name): look_up(fields, path) for name, path in self._format.fields.items()}
-        for name, path in self._format.fields.items():
+        renamed = {column_name(name): look_up(fields, path) for name, path in self._fields.items()}
+        for name, path in self._fields.items():
             if renamed[column_name(name)] is None:
                 raise InputError(
                     f"it has no `{path}`, which data.fields.{name} names. It has: {', '.join(fields)}."

@@ -15,6 +15,8 @@ from judgeloop_trainer.research.pool import work_through
 from judgeloop_trainer.research.results import Line, SampleId, appending, read_header, read_lines, sample_id
 from judgeloop_trainer.samples import Verdict
 
+SCORES_SUFFIX = ".scores.jsonl"
+
 _COPIED = ("row", "sample", "key", "origin", "tokens", "truncated")
 
 
@@ -52,7 +54,7 @@ class Evaluation:
 
     def __init__(self, outputs: Path) -> None:
         self._outputs = outputs
-        self.scores = outputs.with_suffix(".scores.jsonl")
+        self.scores = outputs.with_name(outputs.name.removesuffix(".jsonl") + SCORES_SUFFIX)
         header = read_header(outputs, "outputs")
         tasks = {sample_id(line): line["task"] for line in read_lines(outputs, "outputs")}
         self._total, self._tasks = header["rows"] * header["samples"], set(tasks.values())

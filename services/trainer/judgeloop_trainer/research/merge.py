@@ -1,5 +1,6 @@
 """`judgeloop merge`: a base model and an adapter as one plain Hugging Face model."""
 
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,21 @@ def merge(adapter: SavedAdapter, base: ModelConfig, out: Path, dtype: str) -> No
             merged = _adapted(model, adapter, base.name).merge_and_unload(safe_merge=True)
         except ValueError as error:
             raise InputError(f"Cannot merge {adapter.folder}: {summarize(error)}") from None
-        # The merged model must stop where the samples that it was trained on stopped.
-        merged.generation_config.eos_token_id = tokenizer.stop_token_ids
         try:
-            merged.save_pretrained(folder / out.name)
+            _save(merged, tokenizer, folder / out.name)
         except safetensors.SafetensorError as error:
             raise InputError(f"Cannot write {out}: {summarize(error)}") from None
-        tokenizer.save(folder / out.name)
+
+
+def _save(model: Any, tokenizer: PolicyTokenizer, folder: Path) -> None:
+    # transformers loads generation settings that it refuses to save, such as a temperature without do_sample.
+    generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    generation.eos_token_id = tokenizer.stop_token_ids  # it must stop where its training samples stopped
+    generation.to_json_file(folder / "generation_config.json")
+    tokenizer.save(folder)
+    for weights in folder.glob("*.safetensors"):  # safetensors writes them for their owner alone
+        shutil.copymode(folder / "config.json", weights)
 
 
 def _adapted(model: Any, adapter: SavedAdapter, name: str) -> Any:

@@ -82,10 +82,12 @@ def appending(path: Path, kind: Kind, settings: Mapping[str, Any]) -> Iterator[R
     with _opened(path, "a+b") as file:
         _lock(path, file)
         results = ResultFile(path, file)
-        if path.stat().st_size:
-            _refuse_other_settings(path, read_header(path, kind), settings)
+        header = read_header(path, kind) if path.stat().st_size else None
+        if header and next(read_lines(path, kind), None):
+            _refuse_other_settings(path, header, settings)
             _mend_tail(file)
         else:
+            file.truncate(0)  # a start that failed before its first sample binds nobody to its settings
             results.append({"format": f"judgeloop.{kind}", "version": VERSION, **settings})
         yield results
 

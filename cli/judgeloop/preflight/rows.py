@@ -1,0 +1,42 @@
+"""Every row against the grader of its task."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.tasks import TaskConfig
+from judgeloop_common.routing import resolve_task
+from judgeloop_judge.preflight import row_problem
+from judgeloop_judge.untrusted import parse_object
+
+if TYPE_CHECKING:
+    from judgeloop_trainer.data import Dataset, Row
+
+
+def rows_by_task(dataset: "Dataset | None", tasks: Mapping[str, TaskConfig | None]) -> dict[str, list[int]]:
+    """The indices of each task's rows. Those that cannot be graded are counted, and the first is named."""
+    indices = defaultdict(list)
+    first_problem, problems = "", 0
+    for row in dataset or ():
+        try:
+            name = resolve_task(row.task, tasks)
+        except InputError as error:
+            raise InputError(f"{row.origin}: {error} Set `task` in the row or on its source.") from None
+        indices[name].append(row.index)
+        if problem := _problem(row, tasks[name]):
+            first_problem = first_problem or f"{row.origin} cannot be graded as `{name}`: {problem}"
+            problems += 1
+    if problems:
+        raise InputError(first_problem + (f" In all, {problems:,} rows cannot." if problems > 1 else ""))
+    return indices
+
+
+def _problem(row: "Row", task: TaskConfig | None) -> str | None:
+    if any(isinstance(value, list | dict) for value in row.extra.values()):
+        try:
+            parse_object(json.dumps(row.extra), "It")  # the judge's limits on depth and size
+        except InputError as error:
+            return str(error)
+    return row_problem(task, row.reference, row.extra) if task else None
