@@ -158,6 +158,10 @@ async def test_proxy_is_for_other_hosts_only(provider, monkeypatch):
         async with judging(backend={"url": "http://judge.invalid/v1", "model": "m"}) as ask:
             assert result(await ask()) == "scored"
         assert proxy.requests[0].headers["host"] == "judge.invalid"
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:port")
+    with pytest.raises(InputError, match="HTTP_PROXY"):
+        async with judging(backend={"url": "http://judge.invalid/v1", "model": "m"}):
+            pass
 
 
 async def test_entra_tokens_are_fetched_and_renewed(provider, monkeypatch):

@@ -184,6 +184,13 @@ async def test_weighted_sum_and_its_floor(provider):
     assert (rejected.score, result(failed)) == (-0.5, "no_verdict")
 
 
+async def test_part_without_weight_is_still_reported(provider):
+    parts = {"watched": RUBRIC | {"weight": 0}, "shouts": {"grader": "regex", "pattern": "!"}}
+    async with judging(provider, {"grader": "weighted", "parts": parts}) as ask:
+        verdict = await ask("Sorry!")
+    assert (verdict.score, set(verdict.components)) == (1, {"watched", "shouts"})
+
+
 async def test_declared_floor_and_mask(provider):
     provider.reply = FILTERED
     async with judging(provider, RUBRIC | {"rejected_score": -1, "mask_rejected": True}) as ask:
@@ -242,7 +249,7 @@ async def score(response, extra):
 SIBLING = """
 RESULTS = {
     "number": lambda extra: extra["n"],
-    "dict": lambda extra: {"score": True, "style": 0.5, "rationale": "Fine."},
+    "dict": lambda extra: {"score": True, "style": 0.5, "rationale": [float("nan")]},
     "none": lambda extra: None,
     "nan": lambda extra: float("nan"),
     "text": lambda extra: "1.0",
@@ -261,6 +268,7 @@ async def test_python_function(tmp_path):
         assert "KeyError: 'unknown'" in broken[-1].reason and "more than 2 s" in hung.result().reason
         number, full = await ask.group(["number", "dict"], n=-3)
     assert (number.score, full.score, dict(full.components)) == (-3, 1, {"style": 0.5})
+    assert full.rationale_json == '["NaN"]'
     with pytest.raises(InputError, match="Cannot load `missing`"):
         await scores(task | {"function": "missing"}, ["number"])
 

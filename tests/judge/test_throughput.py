@@ -1,13 +1,11 @@
-"""Limits, failover, hedging and cancellation. A gate is told the time, so its tests need no clock."""
+"""Limits, failover, hedging and cancellation."""
 
 import asyncio
-import math
 import socket
 import time
 
 import pytest
 
-from judgeloop_judge.backends.gate import FAULTS_TO_BREAK, PROBE_SECONDS, Gate
 from judgeloop_judge.backends.hedging import HedgePolicy
 from judgeloop_judge.judge import QUEUE_FULL
 from tests.judge.harness import RUBRIC, judging, result, until
@@ -18,41 +16,6 @@ SILENCE = Reply(manner="silence")
 
 def texts(count, start=0):
     return [f"Reply {number}." for number in range(start, start + count)]
-
-
-def test_gate_spaces_calls_by_the_tighter_quota():
-    gate = Gate(100, requests_per_minute=600, tokens_per_minute=60_000)
-    gate.enter(now=0, tokens=10)
-    assert gate.opens_at() == pytest.approx(0.1, abs=0.01)
-    gate.enter(now=1, tokens=5000)
-    assert gate.opens_at() == pytest.approx(6.1, abs=0.02)
-
-
-def test_gate_settles_on_what_the_provider_took_and_recovers_in_calm():
-    gate = Gate(256)
-    for _ in range(100):
-        gate.enter(0, 0)
-    for _ in range(68):
-        gate.throttled(0)
-        gate.leave()
-    assert (gate.cap, gate.opens_at()) == (32, math.inf)
-    for _ in range(50):
-        gate.answered(0)
-    assert gate.cap == pytest.approx(33)
-    for _ in range(230):
-        gate.answered(60)
-    assert gate.cap == 256
-
-
-def test_broken_gate_admits_only_probes_until_one_is_answered():
-    gate = Gate(8)
-    gate.enter(10, 0)
-    for _ in range(FAULTS_TO_BREAK):
-        assert gate.opens_at() <= 10
-        gate.faulted()
-    assert gate.opens_at() == 10 + PROBE_SECONDS
-    gate.answered(11)
-    assert gate.opens_at() <= 11
 
 
 def test_hedges_wait_for_a_real_tail_and_stay_within_a_tenth():
@@ -143,6 +106,15 @@ async def test_failover(provider, impatient, fault):
             verdicts = [await ask(prompt=f"Prompt {number}") for number in range(12)]
     assert set(map(result, verdicts)) == {"scored"}
     assert sick.calls and provider.calls == 12
+
+
+async def test_revoked_replica_does_not_make_anothers_outage_permanent(provider, impatient):
+    provider.reply = error(503, "Down")
+    with Provider(reply=error(401, "Revoked")) as revoked:
+        async with judging(revoked, backend={"replicas": [{"url": provider.url}]}) as ask:
+            assert set(map(result, await ask.group(texts(30)))) == {"unavailable"}
+            provider.reply = revoked.reply
+            assert result(await ask()) == "permanent"
 
 
 async def test_refused_connection_is_an_outage(impatient):

@@ -60,6 +60,9 @@ class RubricTask(ModelGrader):
     def _can_be_met(self) -> Self:
         if self.criteria and max(criterion.weight for criterion in self.criteria) <= 0:
             raise ValueError("at least one criterion needs a positive weight.")
+        names = [criterion.name for criterion in self.criteria if criterion.name]
+        if len(set(names)) < len(names):
+            raise ValueError("two criteria have the same `name`.")
         return self
 
 

@@ -93,7 +93,7 @@ class VerdictCache:
                 db.executemany("INSERT OR IGNORE INTO verdicts VALUES (?, ?)", batch.items())
                 db.execute(
                     "DELETE FROM verdicts WHERE rowid <= (SELECT max(rowid) FROM verdicts) - ?",
-                    (MAX_VERDICTS,),
+                    (MAX_VERDICTS if self._path else MAX_VERDICTS // 10,),
                 )
         except sqlite3.Error as error:
             self._warn(error)

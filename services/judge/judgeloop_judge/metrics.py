@@ -28,4 +28,5 @@ class Metrics:
         self.queue_depth = gauge("queue_depth", "Calls that wait for their turn", ["backend"])
         self.in_flight = gauge("in_flight", "Calls that a model is working on", ["endpoint"])
         self.concurrency = gauge("concurrency_limit", "The cap on calls in flight, as adapted", ["endpoint"])
+        self.rate = gauge("rate_limit", "The cap on calls a second, as adapted", ["endpoint"])
         self.circuit_open = gauge("circuit_open", "1 while an endpoint gets only probes", ["endpoint"])

@@ -16,9 +16,9 @@ from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import Call, Query
 from judgeloop_judge.backends.connection import Connection, Credential, find_credential, query_tokens
-from judgeloop_judge.backends.dispatch import Dispatcher
+from judgeloop_judge.backends.dispatch import Admission, Dispatcher
 from judgeloop_judge.backends.faults import Fault, Kind
-from judgeloop_judge.backends.gate import Gate
+from judgeloop_judge.backends.gate import Gate, Ticket, wait_as_asked
 from judgeloop_judge.backends.hedging import HedgePolicy, race
 from judgeloop_judge.backends.urls import NO_MODEL, endpoints, find_route
 from judgeloop_judge.case import Failed, Rejected
@@ -70,6 +70,7 @@ class ApiBackend:
         self._metrics = metrics
         self._key = key
         self._connections: list[Connection] = []
+        self._denied: set[Gate] = set()
         self._hedging = HedgePolicy()
 
     @property
@@ -105,7 +106,7 @@ class ApiBackend:
         errand = _Errand(query, call, preferred=zlib.crc32(query.shared.encode()))
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: self._worth_retrying(error, errand)),
-            wait=_wait,
+            wait=self._wait,
             reraise=True,
         )
         try:
@@ -113,7 +114,9 @@ class ApiBackend:
         except Fault as fault:
             failure = _FAILURES[fault.kind]
             if fault.kind is Kind.LOST and self._all_broken:
-                failure = pb.FAILURE_UNAVAILABLE
+                failure = pb.FAILURE_UNAVAILABLE  # it is not this sample alone
+            if fault.kind is Kind.DENIED and not self._all_denied:
+                failure = pb.FAILURE_UNAVAILABLE  # another endpoint may yet recover
             tries = f" ({errand.attempts} attempts)" if errand.attempts > 1 else ""
             raise Failed(failure, f"{fault}{tries}") from None
 
@@ -121,39 +124,55 @@ class ApiBackend:
     def _all_broken(self) -> bool:
         return all(gate.broken for gate in self._dispatcher.gates)
 
+    @property
+    def _all_denied(self) -> bool:
+        return self._all_broken and len(self._denied) == len(self._connections)
+
     def _worth_retrying(self, error: BaseException, errand: _Errand) -> bool:
         if not isinstance(error, Fault) or error.kind in (Kind.MISCONFIGURED, Kind.REFUSED):
             return False
-        if error.kind is Kind.DENIED or _outlasts(error, errand.call):
+        if error.kind is Kind.DENIED and self._all_denied:
+            return False
+        if _outlasts(error, errand.call):
             return errand.may_retry and not self._all_broken
         return errand.may_retry
+
+    def _wait(self, state: tenacity.RetryCallState) -> float:
+        fault = state.outcome and state.outcome.exception()
+        assert isinstance(fault, Fault)
+        if fault.kind in (Kind.MALFORMED, Kind.DENIED):
+            return 0
+        if fault.retry_after:
+            return wait_as_asked(fault.retry_after, state.attempt_number)
+        return _BACKOFF(state)
 
     async def _try(self, errand: _Errand) -> Any:
         errand.call.authorize()
         errand.attempts += 1
-        index = await self._dispatcher.acquire(errand.tokens, errand.preferred, first=errand.attempts > 1)
+        admission = await self._dispatcher.acquire(errand.tokens, errand.preferred, first=errand.attempts > 1)
         delay = self._hedging.delay(errand.call.task) if self._limits.hedge else None
-        return await race(self._launch(index, errand), delay, lambda: self._hedge(errand))
+        return await race(self._launch(admission, errand), delay, lambda: self._hedge(errand))
 
     def _hedge(self, errand: _Errand) -> asyncio.Task[Any] | None:
         if not (errand.may_retry and self._hedging.affordable):
             return None
-        index = self._dispatcher.acquire_spare(errand.tokens, errand.preferred)
-        if index is None:
+        admission = self._dispatcher.acquire_spare(errand.tokens, errand.preferred)
+        if admission is None:
             return None
         errand.attempts += 1
         self._hedging.spend()
         self._metrics.hedges.labels(self._name).inc()
-        return self._launch(index, errand)
+        return self._launch(admission, errand)
 
-    def _launch(self, index: int, errand: _Errand) -> asyncio.Task[Any]:
+    def _launch(self, admission: Admission, errand: _Errand) -> asyncio.Task[Any]:
+        index, ticket = admission
         errand.preferred = index + 1  # a retry or a hedge goes elsewhere
-        task = asyncio.create_task(self._send(index, errand))
+        task = asyncio.create_task(self._send(index, ticket, errand))
         # Not `finally`, which never runs in a task that is cancelled before it starts.
         task.add_done_callback(lambda _: self._dispatcher.release(index))
         return task
 
-    async def _send(self, index: int, errand: _Errand) -> Any:
+    async def _send(self, index: int, ticket: Ticket, errand: _Errand) -> Any:
         connection, gate = self._connections[index], self._dispatcher.gates[index]
         clock = asyncio.get_running_loop().time
         errand.call.authorize()  # the money may have run out during the wait
@@ -162,48 +181,45 @@ class ApiBackend:
             verdict = await connection.attempt(errand.query, errand.call)
         except Rejected:
             result = "rejected"
-            gate.answered(clock())
+            gate.answered()
             raise
         except Fault as fault:
             result = fault.kind.value
-            self._learn(gate, fault, errand.call, clock())
+            self._learn(gate, ticket, fault, errand.call, clock())
             raise
         else:
             result = "ok"
-            gate.answered(clock())
+            gate.answered()
             self._hedging.record(errand.call.task, clock() - started)
             return verdict
         finally:
+            if result == Kind.DENIED.value:
+                self._denied.add(gate)
+            elif result != "abandoned":
+                self._denied.discard(gate)
             self._metrics.calls.labels(connection.route.name, result).inc()
 
-    def _learn(self, gate: Gate, fault: Fault, call: Call, now: float) -> None:
-        if _outlasts(fault, call):  # Azure has asked for a day, and then served within minutes
+    def _learn(self, gate: Gate, ticket: Ticket, fault: Fault, call: Call, now: float) -> None:
+        if _outlasts(fault, call):  # Azure has been known to ask for a day
             gate.pause(now + min(fault.retry_after or 0, _LONG_HINT_PAUSE_SECONDS))
             gate.faulted(fatal=True)
-        else:
+        elif fault.kind is Kind.THROTTLED:
+            gate.throttled(now, ticket, fault.retry_after)
+        elif fault.kind in (Kind.OUTAGE, Kind.LOST, Kind.DENIED):
             gate.pause(now + (fault.retry_after or 0))
-            if fault.kind is Kind.THROTTLED:
-                gate.throttled(now)
-            elif fault.kind in (Kind.OUTAGE, Kind.LOST, Kind.DENIED):
-                gate.faulted(fatal=fault.kind is Kind.DENIED)
-            else:
-                gate.answered(now)
+            gate.faulted(fatal=fault.kind is Kind.DENIED)
+        else:
+            gate.answered()
         if self._all_broken:
             self._dispatcher.turn_away(fault)
 
     def _export(self, gate: Gate, name: str) -> None:
         self._metrics.in_flight.labels(name).set_function(lambda: gate.in_flight)
         self._metrics.concurrency.labels(name).set_function(lambda: int(gate.cap))
+        self._metrics.rate.labels(name).set_function(lambda: gate.pace.rate)
         self._metrics.circuit_open.labels(name).set_function(lambda: gate.broken)
 
 
 def _outlasts(fault: Fault, call: Call) -> bool:
     """The provider asks for a longer wait than the call has left."""
     return bool(fault.retry_after and asyncio.get_running_loop().time() + fault.retry_after > call.deadline)
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    """Only a fault that may pass, and that names no time, needs a backoff. The gate keeps the others."""
-    fault = state.outcome and state.outcome.exception()
-    assert isinstance(fault, Fault)
-    return 0 if fault.retry_after or fault.kind in (Kind.MALFORMED, Kind.DENIED) else _BACKOFF(state)

@@ -20,6 +20,7 @@ from judgeloop_judge.backends.base import Call, Query
 from judgeloop_judge.backends.faults import Fault, Kind, classify
 from judgeloop_judge.backends.urls import Route, variable
 from judgeloop_judge.backends.wire import read_usage, read_verdict, request_body
+from judgeloop_judge.case import Rejected
 
 _CONNECT_SECONDS = 10
 _MAX_MESSAGE = 500
@@ -86,17 +87,12 @@ class Connection:
         self.route = route
         self._config = config
         self._credential = credential
-        http = openai.DefaultAioHttpClient(
-            trust_env=not is_loopback(route.host),
-            follow_redirects=False,
-            limits=httpx2.Limits(max_connections=0, keepalive_expiry=4),  # 0: the gate is the only cap
-        )
         self._client = openai.AsyncOpenAI(
             api_key="set-for-each-call",
             base_url=route.url.partition("?")[0],
             max_retries=0,
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            http_client=http,
+            http_client=_http_client(route),
         )
 
     async def close(self) -> None:
@@ -104,22 +100,24 @@ class Connection:
 
     async def attempt(self, query: Query, call: Call) -> Any:
         """A conforming verdict. Raises `Fault` or `Rejected`."""
-        # A call that is abandoned reports no usage, but the provider has read it and will bill for it.
+        # Until it says otherwise, the provider has read the call and will bill for it.
         usage, secret = pb.Usage(calls=1, input_tokens=query_tokens(query)), ""
         try:
             async with asyncio.timeout(call.timeout_seconds):
-                secret = await self._credential.secret()
-                reply = await self._post(query, call, secret)
+                try:
+                    secret = await self._credential.secret()
+                    reply = await self._post(query, call, secret)
+                except (Fault, Rejected):
+                    usage.input_tokens = 0
+                    raise
             usage = read_usage(reply) or usage
             return read_verdict(self.route, reply, query.schema)
         except TimeoutError:
             late = f"{self.route.name} did not answer within {call.timeout_seconds:g} s."
             raise Fault(Kind.LOST, late) from None
         except Fault as fault:
-            if fault.kind is not Kind.MALFORMED:
-                usage = pb.Usage(calls=1)
             message = str(fault).replace(secret, "[key]") if secret else str(fault)
-            message = " ".join(message[:_MAX_MESSAGE].encode(errors="replace").decode().split())
+            message = " ".join(message[:_MAX_MESSAGE].split())
             raise Fault(fault.kind, f"{self.route.name} {message}", fault.retry_after) from None
         finally:
             call.charge(usage)
@@ -139,6 +137,17 @@ class Connection:
         except (openai.APIConnectionError, aiohttp.ClientError) as error:
             raise Fault(Kind.OUTAGE, f"cannot be reached: {summarize(error.__cause__ or error)}") from None
         return _json(reply)
+
+
+def _http_client(route: Route) -> httpx2.AsyncClient:
+    try:
+        return openai.DefaultAioHttpClient(
+            trust_env=not is_loopback(route.host),
+            follow_redirects=False,
+            limits=httpx2.Limits(max_connections=0, keepalive_expiry=4),  # 0: the gate is the only cap
+        )
+    except (ValueError, httpx2.InvalidURL):  # whose message could hold the proxy's password
+        raise InputError("HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY holds no valid URL.") from None
 
 
 def query_tokens(query: Query) -> int:

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from judgeloop_judge.backends.faults import Fault
-from judgeloop_judge.backends.gate import Gate
+from judgeloop_judge.backends.gate import Gate, Ticket
+
+Admission = tuple[int, Ticket]
+"""The index of the gate that a call has entered and must `release`, and its ticket."""
 
 
 @dataclass(frozen=True)
 class _Waiter:
     tokens: int
     preferred: int
-    admitted: asyncio.Future[int]
+    admitted: asyncio.Future[Admission]
 
 
 class Dispatcher:
@@ -27,8 +30,7 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
 
-    async def acquire(self, tokens: int, preferred: int, *, first: bool) -> int:
-        """The index of a gate that the call has entered, and must `release`."""
+    async def acquire(self, tokens: int, preferred: int, *, first: bool) -> Admission:
         waiter = _Waiter(tokens, preferred, self._loop.create_future())
         (self._queue.appendleft if first else self._queue.append)(waiter)
         self._admit()
@@ -37,12 +39,12 @@ class Dispatcher:
             return await waiter.admitted
         except asyncio.CancelledError:
             if not waiter.admitted.cancelled() and not waiter.admitted.exception():
-                self.release(waiter.admitted.result())
+                self.release(waiter.admitted.result()[0])
             raise
         finally:
             self.waiting -= 1
 
-    def acquire_spare(self, tokens: int, preferred: int) -> int | None:
+    def acquire_spare(self, tokens: int, preferred: int) -> Admission | None:
         """A healthy gate, but only if no other call is waiting for it."""
         return None if self.waiting else self._enter(tokens, preferred, probe=False)
 
@@ -57,14 +59,13 @@ class Dispatcher:
             if not admitted.done():
                 admitted.set_exception(Fault(fault.kind, str(fault), fault.retry_after))
 
-    def _enter(self, tokens: int, preferred: int, probe: bool = True) -> int | None:
+    def _enter(self, tokens: int, preferred: int, probe: bool = True) -> Admission | None:
         now = self._loop.time()
         for offset in range(len(self.gates)):
             index = (preferred + offset) % len(self.gates)
             gate = self.gates[index]
             if gate.opens_at() <= now and (probe or not gate.broken):
-                gate.enter(now, tokens)
-                return index
+                return index, gate.enter(now, tokens)
         return None
 
     def _admit(self) -> None:
@@ -73,10 +74,10 @@ class Dispatcher:
         while self._queue:
             waiter = self._queue[0]
             if not waiter.admitted.done():
-                index = self._enter(waiter.tokens, waiter.preferred)
-                if index is None:
+                admission = self._enter(waiter.tokens, waiter.preferred)
+                if admission is None:
                     break
-                waiter.admitted.set_result(index)
+                waiter.admitted.set_result(admission)
             self._queue.popleft()
         if self._queue and (when := min(gate.opens_at() for gate in self.gates)) < math.inf:
             self._timer = self._loop.call_at(when, self._admit)

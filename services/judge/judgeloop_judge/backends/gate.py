@@ -4,13 +4,33 @@ A gate never reads a clock and never waits. It is told what happened and when.
 """
 
 import math
+from typing import NamedTuple
+
+from judgeloop_judge.backends.pace import SHUT, Pace
 
 FAULTS_TO_BREAK = 10
 PROBE_SECONDS = 2.0
-_GROWTH = 0.02
-_GROWTH_DOUBLING_SECONDS = 10
+_REFUSALS_TO_CAP = 3
+_CAP_GROWTH = 0.25
+_UNNAMED_PAUSE_SECONDS = 0.5
 _QUOTA_SHARE = 0.98  # leaves room for calls that bunch up on their way
-_TIMER_SLACK_SECONDS = 0.01
+_TIMER_SLACK_SECONDS = 0.02
+
+
+def wait_as_asked(retry_after: float, attempts: int) -> float:
+    """A wait above a second is kept by the endpoint's gate, so that another endpoint may be tried.
+
+    Waits of milliseconds grow, or a call would spend its retries before the rate has come down.
+    """
+    return min(1, max(retry_after, 0.05 * 2.0 ** min(attempts, 5)))
+
+
+class Ticket(NamedTuple):
+    """How things stood when a call entered."""
+
+    serial: int
+    in_flight: int
+    at_learnt_rate: bool
 
 
 class Gate:
@@ -22,15 +42,14 @@ class Gate:
     ) -> None:
         self.in_flight = 0
         self.cap = float(max_concurrency)
-        self.paused_until = -math.inf
+        self.pace = Pace()
         self._max_concurrency = max_concurrency
-        self._seconds_each = [
+        self._call_seconds, self._token_seconds = (
             60 / (quota * _QUOTA_SHARE) if quota else 0 for quota in (requests_per_minute, tokens_per_minute)
-        ]
-        self._paced_until = [-math.inf, -math.inf]
-        self._throttled_until = -math.inf
+        )
+        self._next_call = self._paused_until = self._next_probe = -math.inf
+        self._entered = self._last_refused = self._refused_in_a_row = 0
         self._faults = 0
-        self._next_probe = -math.inf
 
     @property
     def broken(self) -> bool:
@@ -40,36 +59,42 @@ class Gate:
         """The earliest time for the next call. Infinite while it must wait for another to end."""
         if self.in_flight + 1 > self.cap:
             return math.inf
-        return max(self.paused_until, *self._paced_until, self._next_probe if self.broken else -math.inf)
+        return max(self._next_call, self._paused_until, self._next_probe if self.broken else -math.inf)
 
-    def enter(self, now: float, tokens: int) -> None:
+    def enter(self, now: float, tokens: int) -> Ticket:
         self.in_flight += 1
+        self._entered += 1
         self._next_probe = now + PROBE_SECONDS
-        for i, amount in enumerate((1, tokens)):
-            start = max(self._paced_until[i], now - _TIMER_SLACK_SECONDS)
-            self._paced_until[i] = start + amount * self._seconds_each[i]
+        self.pace.sent(now)
+        gap = max(1 / self.pace.rate, self._call_seconds, tokens * self._token_seconds)
+        self._next_call = max(self._next_call, now - _TIMER_SLACK_SECONDS) + gap
+        return Ticket(self._entered, self.in_flight, self.pace.learnt)
 
     def leave(self) -> None:
         self.in_flight -= 1
 
-    def answered(self, now: float) -> None:
-        """A refusal takes 1 off the cap and an answer adds 0.02, so at a steady limit 2% are refused.
-
-        The longer nothing is refused the faster the cap grows, until it doubles with each round trip.
-        """
+    def answered(self) -> None:
         self._faults = 0
-        calm = min(max(now - self._throttled_until, 0), 60)
-        growth = min(1, _GROWTH * 2 ** (calm / _GROWTH_DOUBLING_SECONDS))
-        self.cap = min(self._max_concurrency, self.cap + growth)
+        self.cap = min(self._max_concurrency, self.cap + _CAP_GROWTH)
 
-    def throttled(self, now: float) -> None:
-        """Called while the refused call still counts as in flight."""
+    def throttled(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
+        """The refused call always waits as asked. The others do too, unless the rate is nearly right."""
         self._faults = 0
-        self.cap = max(1, min(self.cap, self.in_flight) - 1)
-        self._throttled_until = max(now, self.paused_until)
+        self._refused_in_a_row = self._refused_in_a_row + 1 if ticket.serial == self._last_refused + 1 else 1
+        self._last_refused = ticket.serial
+        self.pace.refused(
+            retry_after or 0, sent_at_learnt_rate=ticket.at_learnt_rate, in_a_row=self._refused_in_a_row
+        )
+        wait = _UNNAMED_PAUSE_SECONDS if retry_after is None else retry_after
+        if not ticket.at_learnt_rate or wait > 1:
+            self.pause(now + wait)
+        elif self._refused_in_a_row >= SHUT:  # a wait of "1" is any part of a second, rounded up
+            self.pause(now + (wait / 4 if wait == 1 else wait))
+        if ticket.at_learnt_rate and self._refused_in_a_row >= _REFUSALS_TO_CAP:
+            self.cap = max(1, min(self.cap, ticket.in_flight - 1))  # it may be full, rather than hurried
 
     def pause(self, until: float) -> None:
-        self.paused_until = max(self.paused_until, until)
+        self._paused_until = max(self._paused_until, until)
 
     def faulted(self, fatal: bool = False) -> None:
         self._faults += FAULTS_TO_BREAK if fatal else 1

@@ -1,6 +1,7 @@
 """A user's own Python function."""
 
 import hashlib
+import json
 import math
 from typing import Any
 
@@ -41,7 +42,8 @@ class Function:
         numbers = {name: float(value) for name, value in fields.items() if _is_number(value)}
         if "score" not in numbers:
             raise self._failure(f"returned {result!r}, not a finite number or a dict with a `score`")
-        return Grade(numbers.pop("score"), numbers, fields.get("rationale"))
+        rationale = json.loads(json.dumps(fields.get("rationale")), parse_constant=str)  # JSON has no NaN
+        return Grade(numbers.pop("score"), numbers, rationale)
 
     def _failure(self, what: str) -> Failed:
         config = self._config

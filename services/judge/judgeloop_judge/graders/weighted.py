@@ -27,7 +27,8 @@ class Weighted:
     async def grade(self, case: Case) -> Grade:
         grades = await self._grade((name for name in self._parts if name not in self._costly), case)
         score, highest = self._range(case.row, grades)
-        if score != highest:
+        held_at_a_bound = score == highest and score in (self._min, self._max)
+        if not held_at_a_bound:
             grades |= await self._grade(self._costly, case)
             score, _ = self._range(case.row, grades)
         rationale = {name: grade.rationale for name, grade in grades.items() if grade.rationale is not None}

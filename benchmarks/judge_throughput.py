@@ -1,0 +1,115 @@
+"""The judge service under load, over HTTP, against the loopback provider.
+
+    python -m benchmarks.judge_throughput [ceiling] [quota] [tail] [memory]
+
+The judge is its own process. The provider and the callers share this one.
+"""
+
+import asyncio
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+import aiohttp
+import psutil
+
+from tests.support.provider import Provider
+from tests.support.services import serving
+
+RUBRIC = [{"criterion": f"The plan covers point {number}.", "points": 2} for number in range(10)]
+PROMPT, RESPONSE = "The paper says so. " * 600, "We ablate the gate. " * 220
+
+
+def request(number):
+    """16 KB. Eight in a row share their prompt, and no two are the same."""
+    body = {"task": "rubric", "prompt": f"{number // 8} {PROMPT}", "response": f"{number} {RESPONSE}"}
+    return json.dumps(body | {"extra": {"rubric": RUBRIC}})
+
+
+@contextmanager
+def judge_of(provider, *overrides):
+    backend = json.dumps({"url": provider.url, "model": "m"})
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving("judge", folder, f"judge.backend={backend}", *overrides) as judge,
+    ):
+        yield judge
+
+
+async def load(judge, numbers, callers):
+    """When each request began and ended, and how many replies had each status."""
+    spans, statuses, remaining = [], Counter(), iter(numbers)
+
+    async def caller(http):
+        for number in remaining:
+            began = time.monotonic()
+            async with http.post(f"{judge.url}/v1/reward", data=request(number)) as reply:
+                statuses[(await reply.json())["status"]] += 1
+            spans.append((began, time.monotonic()))
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        await asyncio.gather(*(caller(http) for _ in range(callers)))
+    return spans, dict(statuses)
+
+
+def per_second(spans):
+    """Over the whole run, ramp-up and drain included."""
+    return len(spans) / (spans[-1][1] - min(began for began, _ in spans))
+
+
+def ceiling():
+    with Provider(latency=2, record=False) as provider, judge_of(provider) as judge:
+        process = psutil.Process(judge.process.pid)
+        before = sum(process.cpu_times()[:2])
+        spans, statuses = asyncio.run(load(judge, range(256 * 12), callers=512))
+        cpu = (sum(process.cpu_times()[:2]) - before) / len(spans)
+    print(
+        f"ceiling: {per_second(spans):.1f}/s, {per_second(spans) / 128:.1%} of 128; {statuses}; "
+        f"{provider.peak_in_flight} in flight; {cpu * 1000:.1f} ms of CPU each; {len(request(0))} bytes"
+    )
+
+
+def quota():
+    for latency, overrides in [(2, []), (0.2, []), (2, ["judge.backend.requests_per_minute=3000"])]:
+        with (
+            Provider(latency, requests_per_second=50, record=False) as provider,
+            judge_of(provider, *overrides) as judge,
+        ):
+            spans, statuses = asyncio.run(load(judge, range(2000), callers=512))
+        print(
+            f"quota, {latency} s, {'declared' if overrides else 'learnt'}: "
+            f"{per_second(spans) / 50:.1%} of 50/s; {provider.refused / provider.calls:.1%} refused; "
+            f"{statuses}"
+        )
+
+
+def tail():
+    for hedge in (False, True):
+        rng = random.Random(0)
+        with (
+            Provider(lambda _, rng=rng: 5 if rng.random() < 0.03 else 0.5, record=False) as provider,
+            judge_of(provider, f"judge.hedge={hedge}") as judge,
+        ):
+            asyncio.run(load(judge, range(1000, 1064), callers=64))
+            spans, statuses = asyncio.run(load(judge, range(1000), callers=64))
+        slowest = statistics.quantiles([ended - began for began, ended in spans], n=100)[98]
+        print(f"tail, hedge={hedge}: p99 {slowest:.2f} s; {provider.calls / 1064 - 1:+.1%} calls; {statuses}")
+
+
+def memory():
+    with Provider(record=False) as provider, judge_of(provider) as judge:
+        for start in range(0, 50_000, 10_000):
+            spans, statuses = asyncio.run(load(judge, range(start, start + 10_000), callers=256))
+            resident = psutil.Process(judge.process.pid).memory_info().rss / 2**20
+            print(f"memory after {start + 10_000}: {resident:.1f} MiB; {per_second(spans):.0f}/s; {statuses}")
+
+
+if __name__ == "__main__":
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (ceiling, quota, tail, memory)}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
