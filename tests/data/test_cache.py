@@ -45,10 +45,11 @@ def test_whatever_changes_the_rows_changes_the_digest(load, write):
 
 
 def test_rows_are_mapped_not_loaded(load, write):
-    path = write("a.jsonl", [{"prompt": "p", "paper": "x" * 20_000}] * 500)
+    path = write("a.jsonl", [{"prompt": str(row), "paper": "x" * 20_000} for row in range(500)])
     before = pa.total_allocated_bytes()
     dataset = load(path)
     assert pa.total_allocated_bytes() - before < 100_000
+    assert [row.prompt for row in dataset] == list(map(str, range(500)))
     assert dataset[499].extra == {"paper": "x" * 20_000}
 
 

@@ -48,7 +48,7 @@ def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
     for expected in (
         "rank 32 trains 0.08 M",
         "Train       10 rows",
-        "6 of 3 prompts x 4 samples; an epoch has 3 and leaves out 1 of its rows",
+        "6, each of 3 prompts x 4 samples; an epoch has 3 and leaves out 1 of its rows",
         f"{calls} in all, 12 a step",
         f"about {cost:.2f}",
         "in the training data too: 1.",
@@ -65,7 +65,7 @@ def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
     [
         (["data.train=gone.jsonl"], "There is no data file"),
         (["model.name=./gone"], "no such folder"),
-        (["model.device=abacus"], "Cannot use the device"),
+        (["model.device=abacus"], "`abacus` is no device"),
         (["model.lora.target_modules=[qkv]"], "no linear layer `qkv`"),
         (["model.adapter=."], "adapter_config.json"),
         (["rollout.max_new_tokens=1020"], r"train.jsonl, row 1 has 24 tokens .* the context holds 1,024"),

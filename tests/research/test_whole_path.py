@@ -48,7 +48,7 @@ def test_prepare_check_train_kill_resume_extend_merge_infer_eval_compare(
     with Provider(latency) as provider:
         monkeypatch.setenv("JUDGE_API_BASE", provider.url)
         monkeypatch.setenv("JUDGE_MODEL", "judge")
-        assert "4 of 2 prompts x 4 samples" in cli("check", recipe)
+        assert "4, each of 2 prompts x 4 samples" in cli("check", recipe)
         assert provider.calls == 2
 
         with subprocess.Popen([*COMMAND, "run", recipe]) as first:

@@ -1,10 +1,12 @@
 """Everything that can fail, before any GPU time. No model weights are loaded.
 
 machine   imports, programs, addresses, write access and disk space
-policy    the model's shape, its context and adapter against the engine, and memory
+policy    the model's shape, and its context and adapter against the engine
 rows      every row against its grader
 judging   a real call for each task
-forecast  steps, judge calls, cost, and what it takes to hide the judge
+plan      rows, steps and validations
+forecast  judge calls, cost, and what it takes to hide the judge
+memory    bytes on the GPU and on disk
 """
 
 import asyncio
@@ -42,7 +44,8 @@ def _check_training(recipe: Recipe) -> Report:
     refuse_changes(recipe)
     machine.require_programs(recipe)
     machine.import_services(recipe)
-    from judgeloop.preflight import forecast, judging, policy
+    from judgeloop.preflight import forecast, judging, memory, policy
+    from judgeloop.preflight.plan import Plan
     from judgeloop_trainer.data import load_data
     from judgeloop_trainer.tokenizer import PolicyTokenizer
 
@@ -53,10 +56,10 @@ def _check_training(recipe: Recipe) -> Report:
     train, val = load_data(recipe, tokenizer)
     refuse_changes(recipe, data={"train": train.digest, "val": val.digest if val else None})
     policy.require_context(recipe, tokenizer.context_length, [train, val] if val else [train])
-    plan = forecast.Plan(recipe, train, val)
+    plan = Plan(recipe, train, val)
     plan.describe(report)
     tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
-    plan.describe_judging(tasks, shape, report)
-    policy.describe_memory(recipe, shape, int(train.prompt_lengths.max()), report)
-    machine.require_disk_space(recipe.run_dir, shape.checkpoint_bytes(recipe), plan.log_bytes, report)
+    forecast.describe_judging(plan, tasks, shape.parameters, report)
+    report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
+    machine.require_disk_space(recipe.run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)
     return report

@@ -77,7 +77,10 @@ async def _try_task(config: JudgeConfig, judge: JudgeRpc | None, name: str, use:
     if not judge and (model := _local_model(config, use.config)):
         return f"the call is deferred, because {model} is yet to be started"
     request, started = _request(name, use.config, row), time.monotonic()
-    verdict = (await judge.score(request))[0] if judge else await trial_call(_hasty(config), request)
+    if judge:
+        verdict, *_ = await judge.score(request, timeout=config.timeout_seconds)
+    else:
+        verdict = await trial_call(_hasty(config), request)
     use.usage, use.seconds = verdict.usage, time.monotonic() - started
     return _outcome(verdict, use.seconds, f"a made-up answer to {row.origin}")
 

@@ -1,10 +1,8 @@
-"""The model against the recipe, and what it will take. It is built without weights, on the meta device."""
+"""The model against the recipe and the engine. It is built without weights, on the meta device."""
 
 import asyncio
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +10,11 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from judgeloop.preflight.report import Report, size
+from judgeloop.preflight.memory import Shape
+from judgeloop.preflight.report import Report
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, UnavailableError
-from judgeloop_common.pretrained import loading, pick_device, sharing_obstacle
+from judgeloop_common.pretrained import loading, sharing_obstacle
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.rpc import STARTING
@@ -23,25 +22,14 @@ from judgeloop_trainer.data import Dataset
 from judgeloop_trainer.research.adapters import read_adapter
 
 _VLLM_MAX_RANK = 512
-_LOGIT_CHUNK_BYTES = 3 * 2**30
-_STATE_BYTES = 12
-"""For each trained number, in float32: itself and AdamW's two moments."""
-
-
-@dataclass(frozen=True)
-class Shape:
-    config: Any
-    parameters: int
-    trained: int
-
-    def checkpoint_bytes(self, recipe: Recipe) -> int:
-        """The kept ones, the best, the one being written, and the final adapter."""
-        return self.trained * (_STATE_BYTES * (recipe.train.keep_checkpoints + 2) + 4)
 
 
 def measure(recipe: Recipe, config: Any, report: Report) -> Shape:
     settings = recipe.model
-    pick_device(settings.device)
+    try:  # only its spelling: a check may run where there is no GPU, and must take no memory on one
+        torch.device(settings.device.replace("auto", "cpu"))
+    except RuntimeError:
+        raise InputError(f"model.device: `{settings.device}` is no device. Give auto, cpu or cuda.") from None
     folder = Path(settings.name)
     if folder.is_absolute() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
         raise InputError(f"The model {folder} has a config but no weights. Download or copy it again.")
@@ -140,32 +128,3 @@ async def _ask_rollout(url: str) -> int | None:
         raise
     finally:
         await rollout.close()
-
-
-def describe_memory(recipe: Recipe, shape: Shape, longest_prompt: int, report: Report) -> None:
-    width = 4 if recipe.model.dtype == "float32" else 2
-    config, sequence = shape.config, longest_prompt + recipe.rollout.max_new_tokens
-    layers, hidden, heads = (
-        getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
-    )
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    layer = width * (12 * hidden + 4 * inner)  # what one token leaves for a layer's backward pass
-    token = layers * width * hidden + layer if recipe.train.activation_checkpointing else layers * layer
-    step = recipe.train.prompts_per_step * recipe.train.group_size * sequence
-    activations = token * max(sequence, min(recipe.train.micro_batch_tokens, step))
-    weights = width * shape.parameters
-    learner = weights + (_STATE_BYTES + 4) * shape.trained + activations + _LOGIT_CHUNK_BYTES
-
-    key_size = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or hidden // heads
-    )
-    batch = recipe.rollout.batch_size
-    cached = (
-        math.ceil(batch / recipe.train.group_size) * longest_prompt + batch * recipe.rollout.max_new_tokens
-    )
-    cache = cached * layers * 2 * key_size * width
-    report.add(
-        "GPU memory",
-        f"about {size(learner)} for the learner; for rollout {size(weights)}, "
-        f"and up to {size(cache)} of cache for {batch} samples",
-    )

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,22 +37,27 @@ class Row:
     """The row's other fields, those of verl's extra_info among them."""
 
 
-@dataclass(frozen=True)
 class _Part:
     """One source's table, and the positions in it of the rows that fit."""
 
-    source: Source
-    file_names: list[str]
-    table: pa.Table
-    lengths: NDArray[np.int32]
-    kept: NDArray[np.intp]
+    def __init__(self, source: Source, file_names: list[str], table: pa.Table, max_tokens: int) -> None:
+        self.source, self._file_names, self._table = source, file_names, table
+        self.lengths: NDArray[np.int32] = table["length"].to_numpy()
+        self.kept = np.flatnonzero(self.lengths <= max_tokens)
+        # Indexing the table itself would walk through all of its batches each time.
+        self._batches = table.to_batches()
+        self._starts = list(accumulate(map(len, self._batches), initial=0))
 
-    def origin(self, position: int) -> str:
-        file, number = (self.table[name][position].as_py() for name in ("file", "number"))
-        return f"{self.file_names[file]}, row {number}"
+    def cells(self, position: int) -> dict[str, Any]:
+        which = bisect_right(self._starts, position) - 1
+        batch = self._batches[which]
+        return {name: batch[name][position - self._starts[which]] for name in batch.column_names}
+
+    def origin(self, cells: dict[str, Any]) -> str:
+        return f"{self._file_names[cells['file'].as_py()]}, row {cells['number'].as_py()}"
 
     def kept_values(self, column: str) -> list[Any]:
-        values = self.table[column].to_pylist()
+        values = self._table[column].to_pylist()
         return [values[position] for position in self.kept]
 
 
@@ -80,12 +87,16 @@ class Dataset:
             raise IndexError(index)
         which = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self._parts[which]
-        position = int(part.kept[index - self._starts[which]])
-        task, prompt, reference, extra = (
-            part.table[name][position].as_py() for name in ("task", "prompt", "reference", "extra")
+        cells = part.cells(int(part.kept[index - self._starts[which]]))
+        return Row(
+            index=int(index),
+            origin=part.origin(cells),
+            task=cells["task"].as_py(),
+            prompt=cells["prompt"].as_py(),
+            prompt_ids=cells["prompt_ids"].values.to_numpy().copy(),
+            reference=cells["reference"].as_py(),
+            extra=json.loads(cells["extra"].as_py()),
         )
-        ids = part.table["prompt_ids"][position].values.to_numpy().copy()
-        return Row(int(index), part.origin(position), task, prompt, ids, reference, json.loads(extra))
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -101,7 +112,7 @@ class Dataset:
         total = self.overlong + len(self)
         return (
             f"Prompts beyond data.max_prompt_tokens are left out: {self.overlong:,} of {total:,}. "
-            f"The first is {part.origin(first)}, with {part.lengths[first]:,} tokens."
+            f"The first is {part.origin(part.cells(first))}, with {part.lengths[first]:,} tokens."
         )
 
     def row_digests(self) -> set[bytes]:
@@ -125,11 +136,11 @@ def _load_part(source: Source, data: DataConfig, tokenizer: "PolicyTokenizer") -
     table = tokenised_table(files, source, data, tokenizer)
     if not len(table):
         raise InputError(f"{source.path} has no rows.")
-    lengths = table["length"].to_numpy()
-    part = _Part(source, list(files), table, lengths, np.flatnonzero(lengths <= data.max_prompt_tokens))
+    part = _Part(source, list(files), table, data.max_prompt_tokens)
     if not len(part.kept):
+        shortest = part.origin(part.cells(int(part.lengths.argmin())))
         raise InputError(
             f"Every prompt in {source.path} is beyond data.max_prompt_tokens ({data.max_prompt_tokens}). "
-            f"The shortest has {lengths.min()} tokens: {part.origin(int(lengths.argmin()))}."
+            f"The shortest has {part.lengths.min()} tokens: {shortest}."
         )
     return part
