@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import aiohttp
@@ -62,6 +63,12 @@ def per_second(spans):
     return len(spans) / (spans[-1][1] - min(began for began, _ in spans))
 
 
+def shares(spans, limit):
+    """The first 256 replies also waited for a cold service to take in 512 requests at once."""
+    steady = (len(spans) - 256) / (spans[-1][1] - spans[255][1])
+    return f"{steady / limit:.1%} of {limit}/s after the first 256, {per_second(spans) / limit:.1%} overall"
+
+
 def ceiling():
     with Provider(latency=2, record=False) as provider, judge_of(provider) as judge:
         process = psutil.Process(judge.process.pid)
@@ -69,23 +76,28 @@ def ceiling():
         spans, statuses = asyncio.run(load(judge, range(256 * 12), callers=512))
         cpu = (sum(process.cpu_times()[:2]) - before) / len(spans)
     print(
-        f"ceiling: {per_second(spans):.1f}/s, {per_second(spans) / 128:.1%} of 128; {statuses}; "
+        f"ceiling: {shares(spans, 128)}; {statuses}; "
         f"{provider.peak_in_flight} in flight; {cpu * 1000:.1f} ms of CPU each; {len(request(0))} bytes"
     )
 
 
 def quota():
-    for latency, overrides in [(2, []), (0.2, []), (2, ["judge.backend.requests_per_minute=3000"])]:
-        with (
-            Provider(latency, requests_per_second=50, record=False) as provider,
-            judge_of(provider, *overrides) as judge,
-        ):
-            spans, statuses = asyncio.run(load(judge, range(2000), callers=512))
-        print(
-            f"quota, {latency} s, {'declared' if overrides else 'learnt'}: "
-            f"{per_second(spans) / 50:.1%} of 50/s; {provider.refused / provider.calls:.1%} refused; "
-            f"{statuses}"
-        )
+    """The three cases run side by side, since each mostly waits."""
+    with ProcessPoolExecutor(3) as pool:
+        print(*pool.map(against_quota, [2, 0.2, 2], [False, False, True]), sep="\n")
+
+
+def against_quota(latency, declared):
+    overrides = ["judge.backend.requests_per_minute=3000"] if declared else []
+    with (
+        Provider(latency, requests_per_second=50, record=False) as provider,
+        judge_of(provider, *overrides) as judge,
+    ):
+        spans, statuses = asyncio.run(load(judge, range(3000), callers=512))
+    return (
+        f"quota, {latency} s, {'declared' if declared else 'learnt'}: {shares(spans, 50)}; "
+        f"{provider.refused / provider.calls:.1%} refused; {statuses}"
+    )
 
 
 def tail():

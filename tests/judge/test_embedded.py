@@ -14,7 +14,7 @@ from tests.support.models import VOCAB_SIZE, tiny_tokenizer
 TASK = {
     "grader": "rubric",
     "show_prompt": False,
-    "criteria": [{"text": "It is kind."}, {"text": "Is it short?"}],
+    "criteria": ["It is kind.", "Is it short?"],
 }
 REPLIES = ["Sorry.", "No.", "We will refund you.", "Hello there."]
 

@@ -122,9 +122,10 @@ def test_rate_recovers_when_the_limit_is_lifted():
 def test_tokens_count_against_their_quota():
     gate = Gate(100, requests_per_minute=600, tokens_per_minute=60_000)
     gate.enter(now=0, tokens=10)
-    assert gate.opens_at() == pytest.approx(0.1, abs=0.03)
-    gate.enter(now=1, tokens=5000)
-    assert gate.opens_at() == pytest.approx(6.1, abs=0.03)
+    for tokens, gap in [(10, 0.1), (5000, 5)]:
+        now = gate.opens_at()
+        gate.enter(now, tokens)
+        assert gate.opens_at() - now == pytest.approx(gap, rel=0.03)
 
 
 def test_broken_gate_admits_only_probes_until_one_is_answered():

@@ -1,7 +1,7 @@
 """A judge's tasks. A task is a grader with its settings, and `weighted` makes one grader of several."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, Self
 
 import regex
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -42,6 +42,11 @@ class Criterion(Section):
     """Its points. They are negative for a fault."""
     name: str | None = None
     """Its name among the verdict's components. By default criterion_1, criterion_2 and so on."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _text_alone(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        return validate({"text": data} if isinstance(data, str) else data)
 
 
 class RubricTask(ModelGrader):

@@ -14,7 +14,7 @@ _REFUSALS_TO_CAP = 3
 _CAP_GROWTH = 0.25
 _UNNAMED_PAUSE_SECONDS = 0.5
 _QUOTA_SHARE = 0.98  # leaves room for calls that bunch up on their way
-_TIMER_SLACK_SECONDS = 0.02
+_TIMER_SLACK_SECONDS = 0.1  # a busy event loop wakes late, and may make up this much
 
 
 def wait_as_asked(retry_after: float, attempts: int) -> float:

@@ -15,7 +15,7 @@ _STEADY_GROWTH = 0.0006
 """Against `_CUT`, this balances when 1.5% of calls are refused."""
 _SEARCH_GROWTH = 0.007
 _MEMORY = 0.97
-_LIMITED, _OVERLOADED = 0.3, 0.2
+_LIMITED, _OVERLOADED = 0.4, 0.2
 """Shares of recent calls refused. A low one may have nothing to do with our rate."""
 SHUT = 5
 """After so many refusals in a row the endpoint is shut for now, which says no more about its rate."""
