@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import aiohttp
@@ -82,9 +81,8 @@ def ceiling():
 
 
 def quota():
-    """The three cases run side by side, since each mostly waits."""
-    with ProcessPoolExecutor(3) as pool:
-        print(*pool.map(against_quota, [2, 0.2, 2], [False, False, True]), sep="\n")
+    for declared in (False, True):
+        print(against_quota(2, declared))
 
 
 def against_quota(latency, declared):
@@ -93,7 +91,7 @@ def against_quota(latency, declared):
         Provider(latency, requests_per_second=50, record=False) as provider,
         judge_of(provider, *overrides) as judge,
     ):
-        spans, statuses = asyncio.run(load(judge, range(3000), callers=512))
+        spans, statuses = asyncio.run(load(judge, range(2000), callers=512))
     return (
         f"quota, {latency} s, {'declared' if declared else 'learnt'}: {shares(spans, 50)}; "
         f"{provider.refused / provider.calls:.1%} refused; {statuses}"
