@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-vllm test-slow lint format stubs docs proto-check
+.PHONY: install demo test test-vllm test-slow test-chaos lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -30,7 +30,11 @@ test-vllm: install .venv-vllm/.installed
 	.venv/bin/pytest -m vllm --timeout 900
 
 test-slow: install
+	.venv/bin/python $(PIP) --constraint constraints.txt trl
 	.venv/bin/pytest -m slow --timeout 1800
+
+test-chaos: install .venv-vllm/.installed
+	.venv/bin/pytest -m chaos --numprocesses 2 --timeout 2400 -rP
 
 lint: install
 	.venv/bin/ruff check .

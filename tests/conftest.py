@@ -14,8 +14,14 @@ for name in list(os.environ):  # a developer's own keys and addresses must not r
     ):
         del os.environ[name]
 
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data_cache(tmp_path_factory):
+    os.environ["JUDGELOOP_CACHE_DIR"] = str(tmp_path_factory.mktemp("data-cache"))
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-_NOTICE = re.compile(r"\S+ \S+ (?:WARNING |INFO (?=Resuming))(.*)")
-
 
 def say(text: str) -> None:
     """Print text that may hold a model's output, which must not steer the terminal."""
@@ -71,8 +69,8 @@ class RunFollower:
             for line in news[name]
         ]
         for line in (line for name in news if name.endswith(".log") for line in news[name]):
-            if notice := _NOTICE.fullmatch(line):
-                say(f"note: {notice[1]}")
+            if notice := _notice(line):
+                say(f"note: {notice}")
         for metrics, validation in sorted(records, key=lambda record: (record[0]["step"], record[1])):
             if validation:
                 say(f"validation at step {metrics['step']}: reward {reward(metrics['reward_mean'])}")
@@ -88,6 +86,15 @@ class RunFollower:
             return []
         self._read[name] += len(whole) + len(newline)
         return whole.decode(errors="replace").split("\n") if newline else []
+
+
+def _notice(line: str) -> str | None:
+    """What a service logged for the user's eyes. Libraries write other lines to the same log."""
+    try:
+        record = json.loads(line)
+        return str(record["message"]) if record["level"] == "warning" or record.get("resuming") else None
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

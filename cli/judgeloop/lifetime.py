@@ -1,6 +1,7 @@
 """Runs a service as the whole life of this process."""
 
 import asyncio
+import faulthandler
 import os
 import signal
 import sys
@@ -9,11 +10,16 @@ from collections.abc import Coroutine
 from typing import Any, NoReturn
 
 from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError
+from judgeloop_common.logs import configure_logs
+
+_BLOCKED_SECONDS = 900
 
 
-def run_service(service: Coroutine[Any, Any, None]) -> NoReturn:
+def run_service(name: str, service: Coroutine[Any, Any, None]) -> NoReturn:
     """SIGTERM and Ctrl-C cancel the service, unless it installs handlers of its own."""
+    configure_logs(name)
     loop = asyncio.new_event_loop()
+    _exit_if_blocked(loop)
     task = loop.create_task(service)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, task.cancel)
@@ -36,3 +42,9 @@ def run_service(service: Coroutine[Any, Any, None]) -> NoReturn:
     sys.stderr.flush()
     # The service has cleaned up. A normal exit would wait for a thread that is still loading a model.
     os._exit(code)
+
+
+def _exit_if_blocked(loop: asyncio.AbstractEventLoop) -> None:
+    """No watchdog runs on a blocked loop. This timer needs neither it nor the GIL, and dumps the stacks."""
+    faulthandler.dump_traceback_later(_BLOCKED_SECONDS, exit=True)
+    loop.call_later(10, _exit_if_blocked, loop)

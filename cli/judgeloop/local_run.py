@@ -1,15 +1,18 @@
 """A whole run on this machine: starts the services that the recipe gives no address for, and follows them."""
 
 import asyncio
+import json
 import signal
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from judgeloop.display import RunFollower, read_summary, say, summary_lines
 from judgeloop.resources import available_cores, share_out
 from judgeloop.supervisor import LocalService, local_service, started_service
-from judgeloop_common.errors import UnavailableError, require_extra
+from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_common.errors import JudgeloopError, UnavailableError, require_extra
+from judgeloop_common.files import write_atomically
 from judgeloop_common.gpu import visible_gpus
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_trainer.run_folder.lock import exclusive
@@ -46,13 +49,19 @@ async def _supervise(recipe: Recipe, path: Path, overrides: Sequence[str]) -> No
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     follower = RunFollower(recipe.run_dir)
+    services: list[LocalService] = []
     try:
         async with AsyncExitStack() as stack:  # stops the trainer first, so that it can save
-            await _follow(await _start(recipe, path, overrides, stack), follower)
+            services = await _start(recipe, path, overrides, stack)
+            await _follow(services, follower)
     except asyncio.CancelledError:
         raise UnavailableError(
             f"Stopped by {stopped_by[0].name}. Run the same command again to resume."
         ) from None
+    except JudgeloopError as error:
+        if services and str(error) != services[-1].last_words():
+            _record_failure(recipe.run_dir, error)
+        raise
     finally:
         follower.print_news()
 
@@ -61,7 +70,7 @@ async def _start(
     recipe: Recipe, path: Path, overrides: Sequence[str], stack: AsyncExitStack
 ) -> list[LocalService]:
     """The services, with the trainer last."""
-    given = {"judge": recipe.judge_address, "rollout": recipe.rollout.url}
+    given = {"judge": recipe.judge_addresses, "rollout": recipe.rollout_addresses}
     others = [name for name, address in given.items() if not address]
     allotments = share_out(recipe, [*others, "trainer"], available_cores(), visible_gpus())
     folder = recipe.run_dir / "services"
@@ -71,11 +80,35 @@ async def _start(
         opening = local_service(name, path, [*overrides, *own.overrides], folder, own.env)
         services.append(await stack.enter_async_context(opening))
         say(f"{name}: {services[-1].url}")
+        if name == "judge" and own.shares_gpu:  # vLLM sizes its cache by the memory that goes while it starts
+            await _until_judge_has_loaded(services[-1])
     own = allotments["trainer"]
     arguments = [str(path), *overrides, *own.overrides, *(f"{s.name}.url='{s.address}'" for s in services)]
     opening = started_service("trainer", arguments, folder, own.env, _CHECKPOINT_SECONDS)
     say(f"run folder: {recipe.run_dir} (logs in services/)")
     return [*services, await stack.enter_async_context(opening)]
+
+
+async def _until_judge_has_loaded(judge: LocalService) -> None:
+    client = JudgeRpc(judge.address)
+    try:
+        while judge.process.returncode is None:
+            with suppress(UnavailableError):
+                await client.list_tasks()
+                return
+            await asyncio.sleep(1)
+    finally:
+        await client.close()
+    await judge.died()
+
+
+def _record_failure(folder: Path, error: JudgeloopError) -> None:
+    """The trainer knows only that it was told to stop, or was killed before it could say anything."""
+    with suppress(OSError):
+        summary = read_summary(folder)
+        if summary["status"] != "finished":
+            summary |= {"status": "failed", "reason": str(error)}
+            write_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
 async def _follow(services: list[LocalService], follower: RunFollower) -> None:

@@ -1,7 +1,6 @@
 """The entry point: finds the commands, and turns errors into one message and an exit code."""
 
 import importlib
-import logging
 import os
 import pkgutil
 import sys
@@ -10,6 +9,7 @@ import typer
 
 from judgeloop import commands
 from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError
+from judgeloop_common.logs import configure_logs
 
 _QUIET_LIBRARIES = {
     "GRPC_VERBOSITY": "ERROR",
@@ -35,12 +35,7 @@ def build_app() -> typer.Typer:
 def main() -> None:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    for package in (
-        "judgeloop",
-        *(f"judgeloop_{part}" for part in ("common", "judge", "rollout", "trainer")),
-    ):
-        logging.getLogger(package).setLevel(logging.INFO)
+    configure_logs()
     try:
         build_app()(prog_name="judgeloop")
     except JudgeloopError as error:

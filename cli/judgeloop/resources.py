@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.recipe.train import TrainConfig
 from judgeloop_common.recipe.vllm import VllmLaunch
 
 _USABLE_GPU_SHARE = 0.9  # the rest is for each process's CUDA context
@@ -15,6 +14,7 @@ _USABLE_GPU_SHARE = 0.9  # the rest is for each process's CUDA context
 class Allotment:
     env: dict[str, str] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
+    shares_gpu: bool = False
 
 
 def available_cores() -> int:
@@ -58,13 +58,24 @@ def _share_gpus(recipe: Recipe, workers: dict[str, Allotment], gpus: list[str]) 
 
 
 def _split_memory(recipe: Recipe, tenants: dict[str, Allotment]) -> None:
-    """What the recipe has not given away is split evenly."""
-    sections: dict[str, VllmLaunch | TrainConfig] = {"rollout": recipe.rollout.vllm, "trainer": recipe.train}
-    chosen = {
-        name: section.gpu_memory_share
-        for name, section in sections.items()
-        if name in tenants and "gpu_memory_share" in section.model_fields_set
+    """What the recipe has not given away is split evenly. A resolved recipe spells out the defaults too."""
+    launches: dict[str, list[VllmLaunch]] = {
+        "rollout": [recipe.rollout.vllm],
+        "judge": [backend.vllm for backend in recipe.judge.backends if backend.kind == "vllm"],
     }
+    default = VllmLaunch().gpu_memory_share
+    asked = {
+        name: [own.gpu_memory_share for own in launches[name] if own.gpu_memory_share != default]
+        for name in launches
+    }
+    asked["trainer"] = [recipe.train.gpu_memory_share] if recipe.train.gpu_memory_share < 1 else []
+    chosen = {name: sum(asked[name]) for name in tenants if asked[name]}
+    if sum(chosen.values()) > 1:
+        raise InputError(
+            f"The {' and '.join(chosen)} services share a GPU, but their gpu_memory_share adds up to over 1."
+        )
+    for allotment in tenants.values():
+        allotment.shares_gpu = True
     for name in tenants.keys() - chosen.keys():
         share = round((_USABLE_GPU_SHARE - sum(chosen.values())) / (len(tenants) - len(chosen)), 2)
         if share <= 0:

@@ -6,6 +6,7 @@ import typer
 
 from judgeloop.arguments import Announce, EnvFiles, RecipeAndOverrides, split_recipe
 from judgeloop.lifetime import run_service
+from judgeloop_common.announcement import announcement_file
 from judgeloop_common.recipe import JudgeRecipe, load_recipe
 
 Tasks = Annotated[
@@ -20,8 +21,9 @@ def judge(
     announce: Announce = None,
 ) -> None:
     """Score responses over HTTP and gRPC. Without a recipe, the environment names the model."""
-    config = load_recipe(JudgeRecipe, *split_recipe(arguments)).judge
+    recipe = load_recipe(JudgeRecipe, *split_recipe(arguments))
     from judgeloop_judge.catalog import narrowed
     from judgeloop_judge.service import serve
 
-    run_service(serve(narrowed(config, task) if task else config, announce))
+    config = narrowed(recipe.judge, task) if task else recipe.judge
+    run_service("judge", serve(config, announce or announcement_file(recipe.discovery, "judge")))

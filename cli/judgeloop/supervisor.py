@@ -1,8 +1,10 @@
 """A service as a child process of this command, with its output in a log."""
 
 import asyncio
+import shutil
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import NoReturn
 from judgeloop_common.announcement import Announcement
 from judgeloop_common.errors import MESSAGE_PREFIX, InputError, JudgeloopError, UnavailableError
 from judgeloop_common.processes import child_process, describe_exit, exit_code
+from judgeloop_common.recipe import JudgeRecipe, dump_recipe
 from judgeloop_common.recipe.base import ANY_PORT_VARIABLE
 
 _TAIL_BYTES = 16_000
@@ -31,20 +34,28 @@ class LocalService:
         code = await exit_code(self.process)
         if code == 0:
             return
-        with self.log_file.open("rb") as file:
-            file.seek(max(self.log_start, self.log_file.stat().st_size - _TAIL_BYTES))
-            tail = "\n" + file.read().decode(errors="replace").strip()
-        kind = {InputError.exit_code: InputError, JudgeloopError.exit_code: JudgeloopError}.get(code)
-        _, said, message = tail.rpartition(f"\n{MESSAGE_PREFIX}")
-        if not said:
-            last_line = f": {tail.splitlines()[-1][:300]}" if code == 1 and tail.strip() else ""
-            message = f"The {self.name} service {describe_exit(code)}{last_line}. Its log is {self.log_file}."
-        raise (kind or UnavailableError)(message)
+        kind = {InputError.exit_code: InputError, JudgeloopError.exit_code: JudgeloopError}.get(
+            code, UnavailableError
+        )
+        if message := self.last_words():
+            raise kind(message)
+        last_line = f": {self._tail().splitlines()[-1][:300]}" if code == 1 else ""
+        raise kind(f"The {self.name} service {describe_exit(code)}{last_line}. Its log is {self.log_file}.")
+
+    def last_words(self) -> str | None:
+        """The error that the service printed as it exited, if it did."""
+        _, said, message = self._tail().rpartition(f"\n{MESSAGE_PREFIX}")
+        return message if said else None
 
     async def died(self) -> NoReturn:
         """For a service that should outlive its caller: raises when it exits."""
         await self.ended()
         raise UnavailableError(f"The {self.name} service was stopped. Its log is {self.log_file}.")
+
+    def _tail(self) -> str:
+        with self.log_file.open("rb") as file:
+            file.seek(max(self.log_start, self.log_file.stat().st_size - _TAIL_BYTES))
+            return "\n" + file.read().decode(errors="replace").strip()
 
 
 @asynccontextmanager
@@ -81,3 +92,29 @@ async def local_service(
             await asyncio.sleep(0.05)
         service.address, service.url = where.grpc_address, where.http_url
         yield service
+
+
+async def with_own_service(name: str, recipe: JudgeRecipe, work: Callable[[str], Awaitable[None]]) -> None:
+    """Start a service for as long as `work(address)` takes. Its log is kept only if it dies."""
+    folder, died = Path(tempfile.mkdtemp(prefix=f"judgeloop-{name}-")), True
+    (folder / "recipe.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
+    private = [f"{name}.host=127.0.0.1", f"{name}.http_port=0", f"{name}.grpc_port=0"]
+    try:
+        async with local_service(name, folder / "recipe.yaml", private, folder) as service:
+            working, dying = (
+                asyncio.ensure_future(work(service.address)),
+                asyncio.ensure_future(service.died()),
+            )
+            try:
+                await asyncio.wait([working, dying], return_when=asyncio.FIRST_COMPLETED)
+                if working.done() and isinstance(working.exception(), UnavailableError):
+                    await asyncio.wait([dying], timeout=2)  # the call fails first, but the service knows why
+                await (dying if dying.done() else working)
+            finally:
+                died = dying.done()
+                working.cancel()
+                dying.cancel()
+                await asyncio.gather(working, dying, return_exceptions=True)
+    finally:
+        if not died:
+            shutil.rmtree(folder)

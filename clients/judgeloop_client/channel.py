@@ -6,15 +6,16 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from judgeloop_client.connection import bearer_metadata, grpc_address, translate_errors
-from judgeloop_common.rpc import CHANNEL_OPTIONS
+from judgeloop_client.connection import bearer_metadata, translate_errors
+from judgeloop_client.endpoints import Endpoint, find_endpoint
 
 
 class ServiceChannel:
     """Connects at the first call, so the service need not be up when the client is made."""
 
-    def __init__(self, service: str, address: str, token: str | None = None) -> None:
-        self.address = address
+    def __init__(self, service: str, address: str | Endpoint, token: str | None = None) -> None:
+        self.address = str(address)
+        self._endpoint = address if isinstance(address, Endpoint) else None
         self.metadata = bearer_metadata(token)
         self._service = service
         self._channel: grpc.aio.Channel | None = None
@@ -25,8 +26,8 @@ class ServiceChannel:
         """The channel for one call, whose errors leave the block as `JudgeloopError`."""
         async with self._connecting:
             if self._channel is None:
-                target = await asyncio.to_thread(grpc_address, self._service, self.address)
-                self._channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+                found = self._endpoint or await asyncio.to_thread(find_endpoint, self._service, self.address)
+                self._channel = found.open(grpc.aio)
         with translate_errors(self._service, self.address):
             yield self._channel
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
+from judgeloop_client.endpoints import tls_context
 from judgeloop_common.auth import environment_token
 from judgeloop_common.errors import InputError, UnavailableError, summarize
 
@@ -52,6 +53,7 @@ class AsyncJudgeClient:
             raise InputError(f"`{url}` is not the URL of a judge. Give one such as {_DEFAULT_URL}.")
         self.url = f"{parts.scheme}://{parts.netloc}"  # REWARD_URL may end in a route
         self._token = token
+        self._tls = tls_context() if self.url.startswith("https:") else None
         self._wait_seconds = wait_seconds
 
     async def score(
@@ -106,9 +108,10 @@ class AsyncJudgeClient:
         )
         timeout = aiohttp.ClientTimeout(_CALL_SECONDS, sock_connect=30)
         try:
-            async with aiohttp.request(
-                "POST", self.url + route, data=data, headers=headers, timeout=timeout
-            ) as reply:
+            async with (
+                aiohttp.ClientSession(headers=headers, timeout=timeout) as http,
+                http.post(self.url + route, data=data, ssl=self._tls or True) as reply,
+            ):
                 status, body = reply.status, await reply.read()
         except aiohttp.ClientError as error:
             raise ConnectionError(summarize(error)) from None

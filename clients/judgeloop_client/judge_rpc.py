@@ -2,15 +2,16 @@
 
 from judgeloop_client.channel import ServiceChannel
 from judgeloop_client.connection import CALL_SECONDS
+from judgeloop_client.endpoints import Endpoint
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_common.v1.judge_pb2_grpc import JudgeServiceStub
 
-_SCORE_SECONDS = 4 * 3600.0
+SCORE_SECONDS = 4 * 3600.0
 """The judge's own deadlines bound a call, its queue included. This one is for a judge that hangs."""
 
 
 class JudgeRpc(ServiceChannel):
-    def __init__(self, address: str, token: str | None = None) -> None:
+    def __init__(self, address: str | Endpoint, token: str | None = None) -> None:
         super().__init__("judge", address, token)
 
     async def list_tasks(self) -> dict[str, pb.TaskInfo]:
@@ -20,7 +21,7 @@ class JudgeRpc(ServiceChannel):
             )
         return {task.name: task for task in reply.tasks}
 
-    async def score(self, request: pb.ScoreRequest, timeout: float = _SCORE_SECONDS) -> list[pb.Verdict]:
+    async def score(self, request: pb.ScoreRequest, timeout: float = SCORE_SECONDS) -> list[pb.Verdict]:
         async with self.call() as channel:
             reply = await JudgeServiceStub(channel).Score(request, timeout=timeout, metadata=self.metadata)
         return list(reply.verdicts)

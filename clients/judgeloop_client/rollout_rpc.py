@@ -8,12 +8,15 @@ import grpc
 
 from judgeloop_client.channel import ServiceChannel
 from judgeloop_client.connection import CALL_SECONDS
+from judgeloop_client.endpoints import Endpoint
 from judgeloop_common.errors import UnavailableError
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
 
 _CHUNK_BYTES = 2**20
 _LOAD_SECONDS = 600.0
+_GENERATE_SECONDS = 24 * 3600.0
+"""A group may queue behind several steps. The service's watchdog deals with an engine that hangs."""
 
 
 class MissingPolicyError(UnavailableError):
@@ -21,7 +24,7 @@ class MissingPolicyError(UnavailableError):
 
 
 class RolloutRpc(ServiceChannel):
-    def __init__(self, address: str, token: str | None = None) -> None:
+    def __init__(self, address: str | Endpoint, token: str | None = None) -> None:
         super().__init__("rollout", address, token)
 
     async def get_engine(self) -> pb.GetEngineResponse:
@@ -31,7 +34,7 @@ class RolloutRpc(ServiceChannel):
             )
 
     async def generate(
-        self, request: pb.GenerateRequest, timeout: float
+        self, request: pb.GenerateRequest, timeout: float = _GENERATE_SECONDS
     ) -> AsyncGenerator[pb.GenerateResponse]:
         """Each sample of the group as it ends."""
         async with self.call() as channel:
@@ -46,12 +49,14 @@ class RolloutRpc(ServiceChannel):
             finally:
                 stream.cancel()
 
-    async def load_policy(self, policy: pb.Policy, config_json: str, weights: bytes) -> None:
+    async def load_policy(
+        self, policy: pb.Policy, config_json: str, weights: bytes, probe: pb.Probe | None = None
+    ) -> None:
         """Send a PEFT adapter: its adapter_config.json and its safetensors file."""
         digest = await asyncio.to_thread(lambda: hashlib.sha256(weights).hexdigest())
 
         def parts() -> Iterator[pb.LoadPolicyRequest]:
-            header = pb.AdapterHeader(policy=policy, config_json=config_json, sha256=digest)
+            header = pb.AdapterHeader(policy=policy, config_json=config_json, sha256=digest, probe=probe)
             yield pb.LoadPolicyRequest(header=header)
             for start in range(0, len(weights), _CHUNK_BYTES):
                 yield pb.LoadPolicyRequest(chunk=weights[start : start + _CHUNK_BYTES])

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import grpc
 
-from judgeloop_client.connection import CALL_SECONDS, bearer_metadata, grpc_address, translate_errors
+from judgeloop_client.connection import CALL_SECONDS, bearer_metadata, translate_errors
+from judgeloop_client.endpoints import find_endpoint
 from judgeloop_common.announcement import Announcement
 from judgeloop_common.errors import UnavailableError
-from judgeloop_common.rpc import CHANNEL_OPTIONS
+from judgeloop_common.rpc import INSTANCE_HEADER
 from judgeloop_common.v1 import trainer_pb2 as pb
 from judgeloop_common.v1.trainer_pb2_grpc import TrainerServiceStub
 
@@ -39,15 +40,16 @@ class TrainerClient:
     """
 
     def __init__(self, run: str | Path, *, token: str | None = None) -> None:
+        self._metadata = bearer_metadata(token)
         if isinstance(run, Path) or Path(run).is_dir():
             announced = Announcement.read(Path(run) / "services" / "trainer.json")
             if announced is None:
                 raise UnavailableError(f"No trainer is running in {run}.")
             run = announced.grpc_address
-        self._address = grpc_address("trainer", run)
-        self._channel = grpc.insecure_channel(self._address, CHANNEL_OPTIONS)
+            self._metadata += ((INSTANCE_HEADER, announced.instance),)
+        endpoint = find_endpoint("trainer", run)
+        self._address, self._channel = str(endpoint), endpoint.open(grpc)
         self._stub = TrainerServiceStub(self._channel)
-        self._metadata = bearer_metadata(token)
 
     def status(self) -> RunStatus:
         reply = self._call(self._stub.GetStatus, pb.GetStatusRequest())

@@ -1,10 +1,13 @@
 """The file in which a service says where it listens."""
 
 import json
+import os
+import socket
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from judgeloop_common.errors import InputError
 from judgeloop_common.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -15,15 +18,32 @@ class Announcement:
     service: str
     http_url: str
     grpc_address: str
+    instance: str
+    """Tells this process from a later one on the same port, should it leave its file behind."""
 
     def write(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps({"format_version": FORMAT_VERSION} | asdict(self)) + "\n")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps({"format_version": FORMAT_VERSION} | asdict(self)) + "\n")
+        except OSError as error:
+            raise InputError(
+                f"Cannot announce the {self.service} service in {path}: {error.strerror}."
+            ) from None
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
         try:
             fields = json.loads(path.read_text())
-        except FileNotFoundError:
+            return cls(fields["service"], fields["http_url"], fields["grpc_address"], fields["instance"])
+        except (OSError, ValueError, KeyError, TypeError):  # gone, or not yet whole on a shared disk
             return None
-        return cls(fields["service"], fields["http_url"], fields["grpc_address"])
+
+
+def announcement_file(discovery: Path | None, service: str) -> Path | None:
+    """This process's file in a discovery folder."""
+    return discovery and discovery / f"{service}-{socket.gethostname()}-{os.getpid()}.json"
+
+
+def announced_in(discovery: Path, service: str) -> list[Announcement]:
+    """A service that was killed leaves its file behind, so some of these may not answer."""
+    return [found for path in discovery.glob(f"{service}-*.json") if (found := Announcement.read(path))]

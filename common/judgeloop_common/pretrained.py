@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, summarize
 
@@ -76,3 +77,28 @@ def sharing_obstacle(model: Any) -> str | None:
     if not (model._supports_attention_backend and model._supports_sdpa):
         return "its attention function cannot be replaced"
     return None
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    """Those that can take an adapter, which the output layer cannot, by their full names."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+    }
+
+
+def lora_layers(model: Any, target_modules: list[str] | None) -> dict[str, Any]:
+    """The layers that a new adapter covers."""
+    layers, kind = linear_layers(model), "linear"
+    if any(parameter.ndim == 3 and ".experts." in name for name, parameter in model.named_parameters()):
+        # PEFT takes the name of a dense MLP's layer to mean the fused experts too, which no engine serves.
+        layers = {name: layer for name, layer in layers.items() if "attn." in name or "attention." in name}
+        kind = "attention"
+    short_names = {name: name.rpartition(".")[2] for name in layers}
+    if unknown := set(target_modules or ()) - set(short_names.values()):
+        raise InputError(
+            f"model.lora.target_modules: the model has no {kind} layer `{min(unknown)}`. "
+            f"An adapter can go on: {', '.join(sorted(set(short_names.values())))}."
+        )
+    return {name: layers[name] for name, short in short_names.items() if short in (target_modules or [short])}

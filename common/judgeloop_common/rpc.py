@@ -9,6 +9,7 @@ import grpc
 from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
 
 MAX_MESSAGE_BYTES = 256 * 2**20
+INSTANCE_HEADER = "judgeloop-instance"
 STARTING = "The service is starting."
 
 _BOTH_SIDES = [
@@ -26,8 +27,8 @@ SERVER_OPTIONS = [
 CHANNEL_OPTIONS = [
     *_BOTH_SIDES,
     ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
     # Pings notice a peer that vanished during a long call.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from importlib.metadata import version
@@ -25,13 +27,12 @@ from judgeloop_common.auth import TOKEN_VARIABLE, environment_token, is_authoriz
 from judgeloop_common.errors import InputError
 from judgeloop_common.gpu import GpuCollector
 from judgeloop_common.recipe.base import ANY_PORT_VARIABLE, Listener
-from judgeloop_common.rpc import SERVER_OPTIONS, STARTING, join_address
+from judgeloop_common.rpc import INSTANCE_HEADER, SERVER_OPTIONS, STARTING, join_address
 
 log = logging.getLogger(__name__)
 
 DEFAULT_HTTP_PORTS = {"judge": 6010, "rollout": 6020, "trainer": 6030}
 _OPEN_ROUTES = ("/health", "/ready", "/metrics")
-_DRAIN_SECONDS = 3
 _NO_TOKEN = f"This route needs the header `Authorization: Bearer` with the service's {TOKEN_VARIABLE}."
 
 
@@ -46,9 +47,15 @@ class Server:
         refuse_open_door(name, listener)
         self.name = name
         self.ready = False
+        self.stalled: str | None = None
+        """The stage that makes no progress, which turns /health red."""
+        self._announce: Path | None = None
+        self._http: _HttpServer | None = None
+        self._serving: asyncio.Task[None] | None = None
         self._listener = listener
         self._token = environment_token()
         self._grpc_port = 0
+        self._instance = uuid.uuid4().hex
         self._services = [service.full_name for service in contract.services_by_name.values()]
 
         self.registry = CollectorRegistry()
@@ -71,42 +78,49 @@ class Server:
     @asynccontextmanager
     async def listening(self, announce: Path | None = None) -> AsyncIterator[Announcement]:
         """Serve inside the block, with the addresses written to the file `announce`."""
-        host = self._listener.host
+        host, tls = self._listener.host, self._listener.tls
+        config = uvicorn.Config(
+            self.app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=math.ceil(self._listener.drain_seconds),
+            ssl_certfile=tls.cert if tls else None,
+            ssl_keyfile=tls.key if tls else None,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise InputError(f"{self.name}.tls: cannot use this certificate and key: {error}.") from None
         http_socket = self._bind()
         if host in ("0.0.0.0", "::"):
             host = socket.gethostname()
         where = Announcement(
             self.name,
-            f"http://{join_address(host, http_socket.getsockname()[1])}",
-            join_address(host, self._grpc_port),
-        )
-        http = _HttpServer(
-            uvicorn.Config(
-                self.app,
-                log_config=None,
-                access_log=False,
-                lifespan="off",
-                timeout_keep_alive=75,
-                timeout_graceful_shutdown=_DRAIN_SECONDS,
-            )
+            f"{'https' if tls else 'http'}://{join_address(host, http_socket.getsockname()[1])}",
+            ("grpcs://" if tls else "") + join_address(host, self._grpc_port),
+            self._instance,
         )
         await self.set_ready(False)
         await self.grpc.start()
-        serving = asyncio.create_task(http.serve([http_socket]))
+        self._http, self._announce = _HttpServer(config), announce
+        self._serving = asyncio.create_task(self._http.serve([http_socket]))
         try:
             if announce:
                 where.write(announce)
             log.info("The %s service listens at %s (gRPC %s)", self.name, where.http_url, where.grpc_address)
             yield where
         finally:
-            if announce:
-                announce.unlink(missing_ok=True)
-            http.should_exit = True
-            await asyncio.gather(self.drain(), serving)
+            await self.drain()
 
     async def drain(self) -> None:
-        """Take no more gRPC calls, and give those in flight a moment to end."""
-        await self.grpc.stop(_DRAIN_SECONDS)
+        """Take no more calls, and let those in flight end."""
+        assert self._http and self._serving
+        if self._announce:
+            self._announce.unlink(missing_ok=True)
+        self._http.should_exit = True
+        await asyncio.gather(self.grpc.stop(self._listener.drain_seconds), self._serving)
 
     async def set_ready(self, ready: bool = True) -> None:
         self.ready = ready
@@ -127,7 +141,12 @@ class Server:
         except InputError:
             http_socket.close()
             raise
-        self._grpc_port = self.grpc.add_insecure_port(join_address(listener.host, grpc_port))
+        address = join_address(listener.host, grpc_port)
+        if listener.tls:
+            pair = (listener.tls.key.read_bytes(), listener.tls.cert.read_bytes())
+            self._grpc_port = self.grpc.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            self._grpc_port = self.grpc.add_insecure_port(address)
         return http_socket
 
     def _open_port(self, key: str, port: int) -> socket.socket:
@@ -144,9 +163,12 @@ class Server:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         return opened
 
-    async def _health(self) -> dict[str, Any]:
-        """The service is alive. Clients learn its gRPC port here."""
-        return {"status": "ok", "service": self.name, "grpc_port": self._grpc_port}
+    async def _health(self) -> JSONResponse:
+        """200, or 503 with the stage that has stalled. Clients learn the gRPC port here."""
+        state = {"status": "stalled", "stage": self.stalled} if self.stalled else {"status": "ok"}
+        return JSONResponse(
+            state | {"service": self.name, "grpc_port": self._grpc_port}, 503 if self.stalled else 200
+        )
 
     async def _readiness(self) -> JSONResponse:
         """200 once the service takes work, and 503 before."""
@@ -171,10 +193,12 @@ class Server:
 
         return gated
 
-    def _grpc_refusal(self, method: str, header: str | None) -> tuple[grpc.StatusCode, str] | None:
+    def _grpc_refusal(self, method: str, headers: dict[str, str]) -> tuple[grpc.StatusCode, str] | None:
         service = method.split("/")[1]
-        if service != health.SERVICE_NAME and not is_authorized(header, self._token):
+        if service != health.SERVICE_NAME and not is_authorized(headers.get("authorization"), self._token):
             return grpc.StatusCode.UNAUTHENTICATED, _NO_TOKEN
+        if headers.get(INSTANCE_HEADER, self._instance) != self._instance:
+            return grpc.StatusCode.UNAVAILABLE, "It has ended, and another process has its port."
         if service in self._services and not self.ready:
             return grpc.StatusCode.UNAVAILABLE, STARTING
         return None
@@ -187,11 +211,11 @@ class _HttpServer(uvicorn.Server):
 
 
 class _GrpcGate(grpc.aio.ServerInterceptor):
-    def __init__(self, refusal: Callable[[str, str | None], tuple[grpc.StatusCode, str] | None]) -> None:
+    def __init__(self, refusal: Callable[[str, dict[str, str]], tuple[grpc.StatusCode, str] | None]) -> None:
         self._refusal = refusal
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        refusal = self._refusal(details.method, dict(details.invocation_metadata).get("authorization"))
+        refusal = self._refusal(details.method, dict(details.invocation_metadata))
         if refusal is None:
             return await continuation(details)
 

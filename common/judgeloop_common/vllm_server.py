@@ -40,14 +40,18 @@ class VllmServer:
         cause = f": {causes[-1]}" if causes else ". Its output is in this service's log."
         raise UnavailableError(f"vLLM {describe_exit(code)}{cause}")
 
+    async def is_healthy(self) -> bool:
+        with suppress(aiohttp.ClientError):
+            async with aiohttp.request("GET", f"{self.url}/health") as reply:
+                return reply.ok
+        return False
+
     async def wait_until_healthy(self, timeout_seconds: float) -> None:
         try:
-            async with asyncio.timeout(timeout_seconds), aiohttp.ClientSession() as http:
+            async with asyncio.timeout(timeout_seconds):
                 while self._process.returncode is None:
-                    with suppress(aiohttp.ClientError):
-                        async with http.get(f"{self.url}/health") as reply:
-                            if reply.ok:
-                                return
+                    if await self.is_healthy():
+                        return
                     await asyncio.sleep(0.5)
         except TimeoutError:
             raise UnavailableError(

@@ -1,6 +1,7 @@
 import pytest
 
 from judgeloop.resources import share_out
+from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 
 SERVICES = ["judge", "rollout", "trainer"]
@@ -46,3 +47,14 @@ def test_the_learner_has_a_gpu_to_itself_when_there_are_two():
     four = share(gpus="0123", rollout={"engine": "vllm"}, judge=EMBEDDED_JUDGE)
     assert variable(four, "CUDA_VISIBLE_DEVICES") == ["2", "1,3", "0"]
     assert not any(allotment.overrides for allotment in four.values())
+
+
+def test_a_judges_own_share_counts_and_defaults_that_are_spelt_out_do_not():
+    judge = EMBEDDED_JUDGE | {
+        "backend": {"kind": "vllm", "model": "judge", "vllm": {"gpu_memory_share": 0.7}}
+    }
+    assert share(gpus="01", judge=judge)["rollout"].overrides == ["rollout.vllm.gpu_memory_share=0.2"]
+    resolved = share(gpus="0", rollout={"vllm": {"gpu_memory_share": 0.9}}, train={"gpu_memory_share": 1})
+    assert resolved["trainer"].overrides == ["train.gpu_memory_share=0.45"]
+    with pytest.raises(InputError, match="adds up to over 1"):
+        share(gpus="0", rollout={"vllm": {"gpu_memory_share": 0.6}}, train={"gpu_memory_share": 0.6})

@@ -1,5 +1,6 @@
 """`judgeloop run` with real processes, a real learner, the embedded engine and a real judge service."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -60,7 +61,7 @@ def one_message(result, code):
     return result.stderr
 
 
-def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_model, tmp_path):
+def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_model, tmp_path, monkeypatch):
     """One story, because every start costs seconds of imports."""
     recipe = write_recipe(
         tmp_path,
@@ -69,6 +70,8 @@ def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_
         train={"steps": 100_000, "group_size": 8, "max_staleness": 1, "val_samples": 8, "val_every": 25},
     )
     run_dir = tmp_path / "run"
+    monkeypatch.setenv("JUDGELOOP_LOG_LEVEL", "debug")
+    monkeypatch.setenv("JUDGELOOP_TOKEN", "not-for-logs")
 
     with running(recipe) as process:
         family = after_step(process, run_dir, 2)
@@ -86,6 +89,13 @@ def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_
     assert validations[1]["reward_mean"] > validations[0]["reward_mean"] + 0.3
     metrics = read_lines(run_dir / "metrics.jsonl")
     assert metrics[0]["logprob_gap"] < 1e-4
+    logs = [line for path in run_dir.glob("services/*.log") for line in path.read_text().splitlines()]
+    way = sorted(
+        (line["service"], line["event"])
+        for line in map(json.loads, filter(lambda line: '"train-3-1"' in line, logs))
+    )
+    assert way == [("judge", "judged"), ("rollout", "generated"), ("trainer", "logged")]
+    assert not any(b"not-for-logs" in path.read_bytes() for path in run_dir.rglob("*") if path.is_file())
     assert max(line["staleness_max"] for line in metrics) == 1
     assert judgeloop("status", run_dir).stdout.startswith(f"stopped at step {len(metrics)} of")
 
@@ -95,6 +105,7 @@ def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_
         _, errors = process.communicate(timeout=120)
         assert (process.returncode, alive(family)) == (75, [])
     assert errors.startswith("error: The rollout service was killed")
+    assert "The rollout service was killed" in read_json(run_dir / "summary.json")["reason"]
 
     with running(recipe) as process:
         family = after_step(process, run_dir, len(read_lines(run_dir / "metrics.jsonl")) + 1)

@@ -99,3 +99,10 @@ def test_the_recipe_reference_is_current_and_describes_every_key():
     )
     assert fresh.stdout == (docs / "recipe-reference.md").read_text(), "run `make docs`"
     assert "|  |\n" not in fresh.stdout
+
+
+def test_a_backend_of_another_kind_inherits_no_keys(minimal):
+    write(minimal, MINIMAL + "judge: {backend: {url: 'http://127.0.0.1:1/v1', model: large}}")
+    assert load_recipe(Recipe, minimal, ["judge.backend.kind=openai"]).judge.backend.model == "large"
+    changed = load_recipe(Recipe, minimal, ["judge.backend={kind: embedded, model: small}"])
+    assert changed.judge.backend.model == "small"

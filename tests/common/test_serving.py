@@ -6,9 +6,11 @@ import grpc
 import psutil
 import pynvml
 import pytest
+import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from judgeloop_client.judge_pool import JudgePool
 from judgeloop_client.judge_rpc import JudgeRpc
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common import gpu
@@ -105,3 +107,33 @@ def test_gpu_metrics_cover_the_visible_gpus(monkeypatch):
     )
     found = [{s.labels["gpu"]: s.value for s in family.samples} for family in gpu.GpuCollector().collect()]
     assert found == [{"3": 0.75, "1": 0.25}, {"3": 3, "1": 1}, {"3": 80, "1": 80}]
+
+
+async def test_tls_covers_http_and_grpc_and_needs_trust(tmp_path, monkeypatch):
+    authority = trustme.CA()
+    issued = authority.issue_cert("localhost")
+    files = {name: tmp_path / f"{name}.pem" for name in ("cert", "key")}
+    issued.cert_chain_pems[0].write_to_path(files["cert"])
+    issued.private_key_pem.write_to_path(files["key"])
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+
+    async def tasks(address):
+        pool = JudgePool([address])
+        try:
+            return list(await pool.list_tasks())
+        finally:
+            await pool.close()
+
+    server = make_server(host="localhost", tls=files)
+    async with server.listening() as where:
+        await server.set_ready()
+        with pytest.raises(InputError, match=r"not trusted.*JUDGELOOP_CA_FILE"):
+            await tasks(where.http_url)
+        for untrusted_or_plain in (where.grpc_address, where.grpc_address.removeprefix("grpcs://")):
+            with pytest.raises(UnavailableError):
+                await tasks(untrusted_or_plain)
+        monkeypatch.setenv("JUDGELOOP_CA_FILE", str(tmp_path / "ca.pem"))
+        assert await tasks(where.http_url) == await tasks(where.grpc_address) == ["task"]
+    with pytest.raises(InputError, match=r"judge\.tls"):
+        async with make_server(tls=files | {"key": tmp_path / "ca.pem"}).listening():
+            pass

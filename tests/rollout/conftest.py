@@ -17,8 +17,15 @@ def service(request, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rollout")
     recipe = {
         "model": {"name": str(tiny_model), "lora": {"rank": 8}},
-        "rollout": {"engine": request.param, "vllm": VLLM_CPU, "max_batch": 16, "adapter_dir": "adapters"},
+        "rollout": {
+            "engine": request.param,
+            "vllm": VLLM_CPU,
+            "max_batch": 16,
+            "adapter_dir": "adapters",
+            "lora_dir": "allowed",
+        },
     }
+    (folder / "allowed").mkdir()
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    with serving("rollout", folder, folder / "recipe.yaml") as running:
+    with serving("rollout", folder, folder / "recipe.yaml", "rollout.stall_seconds=20") as running:
         yield running

@@ -1,21 +1,29 @@
-"""What a trainer relies on, on both engines, through gRPC."""
+"""What a trainer relies on, on both engines, through gRPC and HTTP."""
 
 import asyncio
 import json
+import os
+import re
+import shutil
 import uuid
 from contextlib import aclosing
 
 import numpy as np
+import openai
+import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save
 
 from judgeloop_client.rollout_rpc import MissingPolicyError, RolloutRpc
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
-from tests.support.models import VOCAB_SIZE
+from judgeloop_trainer.learner.learner import Learner
+from judgeloop_trainer.learner.messages import LearnerSettings, PolicySettings
+from tests.support.models import EOS, VOCAB_SIZE, tiny_tokenizer
 from tests.support.reference import load_reference, reference_logprobs
-from tests.support.services import scrape, wait_for
+from tests.support.services import http_status, scrape, wait_for
 
 PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, 300).tolist()  # longer than vLLM's cache block
 
@@ -194,3 +202,146 @@ async def test_a_caller_that_leaves_frees_the_engine_and_the_ledger_says_why_it_
     )
     assert after[idle] > before[idle]
     assert after[compute] == before[compute] > 0
+
+
+async def test_an_adapter_for_other_layer_names_is_refused_even_while_it_is_zero(rollout, adapters):
+    config = (adapters[0] / "adapter_config.json").read_text()
+    zeros = {
+        name: tensor * 0 for name, tensor in load_file(adapters[0] / "adapter_model.safetensors").items()
+    }
+    await rollout.load_policy(pb.Policy(lineage="fresh"), config, save(zeros))
+    renamed = {
+        name.replace("model.layers", "language_model.layers"): tensor for name, tensor in zeros.items()
+    }
+    with pytest.raises(InputError, match=r"no effect|does not fit"):
+        await rollout.load_policy(pb.Policy(lineage="renamed"), config, save(renamed))
+
+
+async def test_the_learners_probe_passes_under_its_own_adapter_only(rollout, tiny_model, adapters):
+    learner = Learner(LearnerSettings(PolicySettings(str(tiny_model), adapter=adapters[0], device="cpu")))
+    lengths, own = list(range(9, 21)), learner.export()
+    result = learner.probe(np.array(PROMPT[:20], np.int32), lengths)
+    probe = pb.Probe(
+        token_ids=PROMPT[:20], prefix_lengths=lengths, top_logprobs=result.top_logprobs, tolerance=1e-4
+    )
+    await rollout.load_policy(pb.Policy(lineage="own"), own.config_json, own.weights, probe)
+    other = (adapters[1] / "adapter_model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="disagree"):
+        await rollout.load_policy(pb.Policy(lineage="other"), own.config_json, other, probe)
+    assert (await rollout.get_engine()).policy.lineage == "own"
+
+
+@pytest.fixture
+def client(service):
+    with openai.OpenAI(base_url=f"{service.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def greedy_text(client, model, **options):
+    reply = client.completions.create(
+        model=model, prompt=PROMPT[:30], temperature=0, max_tokens=20, **options
+    )
+    return reply.choices[0].text
+
+
+async def test_the_model_named_policy_is_always_the_newest(rollout, client, tiny_model, adapters):
+    base, texts = greedy_text(client, str(tiny_model)), []
+    for adapter in adapters:
+        await publish(rollout, adapter, version=7)
+        (sample,) = await generate(
+            rollout, prompt_ids=PROMPT[:30], seeds=[0], temperature=0, max_new_tokens=20, stop_token_ids=[EOS]
+        )
+        texts.append(greedy_text(client, "policy"))
+        assert texts[-1] == tiny_tokenizer().decode(list(sample.token_ids), skip_special_tokens=True)
+    assert len({base, *texts}) == 3
+    assert [(card.id, card.model_extra.get("version")) for card in client.models.list()] == [
+        ("policy", 7),
+        (str(tiny_model), None),
+    ]
+
+
+def test_chat_streams_the_same_answer_that_it_returns_whole(client):
+    asked = {
+        "model": "policy",
+        "messages": [{"role": "user", "content": "Hello"}],
+        "seed": 1,
+        "max_tokens": 200,
+        "n": 2,
+    }
+    whole = client.chat.completions.create(**asked)
+    chunks = list(
+        client.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    )
+    assert len(chunks) > 4
+    for choice in whole.choices:
+        deltas = [own for chunk in chunks for own in chunk.choices if own.index == choice.index]
+        assert "".join(own.delta.content or "" for own in deltas) == choice.message.content
+        assert deltas[-1].finish_reason == choice.finish_reason
+    assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
+
+    text = whole.choices[0].message.content
+    stop = re.search(r" w\d+", text)[0]
+    stopped = client.chat.completions.create(**asked, stop=stop).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (text.partition(stop)[0], "stop")
+
+
+def test_wrong_http_requests_are_refused_and_no_other_route_exists(client, service):
+    with pytest.raises(openai.NotFoundError, match="There are: policy"):
+        greedy_text(client, "gpt-5")
+    with pytest.raises(openai.BadRequestError, match="context length"):
+        client.completions.create(model="policy", prompt=[5] * 2000)
+    for route in ("/invocations", "/adapters", "/tokenize", "/pause", "/v1/embeddings", "/v1/../invocations"):
+        with pytest.raises(openai.NotFoundError):
+            client.post(service.url + route, cast_to=object, body={"model": "policy", "prompt": "a"})
+
+
+async def test_adapters_load_by_name_only_from_the_allowed_folder(rollout, client, service, adapters):
+    def post(route, **body):
+        return client.post(route, cast_to=str, body=body)
+
+    allowed = service.log.parent / "allowed"
+    shutil.copytree(adapters[1], allowed / "mine")
+    (allowed / "link").symlink_to(adapters[0])
+    for outside in (adapters[0], os.path.relpath(adapters[0], allowed), "link", "missing"):
+        with pytest.raises(openai.BadRequestError, match=r"inside rollout\.lora_dir"):
+            post("/load_lora_adapter", lora_name="x", lora_path=str(outside))
+    with pytest.raises(openai.BadRequestError, match="already"):
+        post("/load_lora_adapter", lora_name="policy", lora_path="mine")
+
+    await publish(rollout, adapters[1])
+    expected = greedy_text(client, "policy")
+    policy = await publish(rollout, adapters[0])
+    post("/load_lora_adapter", lora_name="mine", lora_path="mine")
+    shutil.rmtree(allowed / "mine")
+    assert greedy_text(client, "mine") == expected != greedy_text(client, "policy")
+    assert (await rollout.get_engine()).policy == policy
+    post("/unload_lora_adapter", lora_name="mine")
+    with pytest.raises(openai.NotFoundError):
+        greedy_text(client, "mine")
+
+
+async def test_a_frozen_vllm_is_restarted_with_its_adapter(rollout, service, tiny_model, adapters):
+    if (await rollout.get_engine()).engine != "vllm":
+        pytest.skip("the embedded engine has no process of its own")
+    policy = await publish(rollout, adapters[0])
+    (core,) = [
+        p for p in psutil.Process(service.process.pid).children(recursive=True) if "EngineCore" in p.name()
+    ]
+    core.suspend()
+    with pytest.raises(UnavailableError):
+        await generate(rollout)
+    wait_for(lambda: http_status(f"{service.url}/ready") == 200, timeout=400)
+    assert gap(load_reference(tiny_model, adapters[0]), await generate(rollout, min_policy=policy)) < 1e-3
+    assert scrape(service.url)["judgeloop_rollout_engine_restarts_total"] == 1
+    assert not core.is_running() or core.status() == psutil.STATUS_ZOMBIE
+
+
+async def test_sigterm_lets_a_group_in_flight_finish(rollout, service):
+    """It ends the service, so it comes last."""
+    draining = request(prompt_ids=[5], seeds=range(16), stop_token_ids=[9], max_new_tokens=150)
+    async with aclosing(rollout.generate(draining)) as stream:
+        await anext(stream)
+        service.process.terminate()
+        assert len([sample async for sample in stream]) == 15
+    assert await asyncio.to_thread(service.process.wait, 60) == 0
+    assert not list(service.log.parent.glob("adapters/*"))

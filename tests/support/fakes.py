@@ -12,7 +12,7 @@ from judgeloop_common.serving import Server
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_common.v1 import judge_pb2_grpc
 from judgeloop_rollout.engines import Sample
-from judgeloop_trainer.learner.messages import Adapter, Update
+from judgeloop_trainer.learner.messages import Adapter, ProbeResult, Update
 from tests.support.models import EOS
 
 
@@ -34,12 +34,18 @@ class FakeEngine(Hooks):
     """Samples random letters, decided by the seed."""
 
     context_length = 1024
+    float32 = True
 
     def __init__(self):
         super().__init__()
         self.generated = Counter()
+        self.probe_logprob = -1.0
 
     async def generate(self, request, adapter):
+        if request.temperature == 0:
+            yield Sample(0, [5], [self.probe_logprob])
+            return
+
         async def sample(index, seed):
             await self.hook("sample", seed)
             stream = random.Random(seed)
@@ -62,6 +68,9 @@ class FakeEngine(Hooks):
     async def unload(self, adapter):
         pass
 
+    async def progress(self):
+        return self.generated.total()
+
     async def died(self):
         await asyncio.Future()
 
@@ -71,6 +80,7 @@ class FakeLearner(Hooks):
 
     def __init__(self):
         super().__init__()
+        self.calls, self.busy = 0, False
         self.weights = []
         self.rounds = []
         self.updates = []
@@ -106,6 +116,9 @@ class FakeLearner(Hooks):
         await self.hook("export")
         return Adapter('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}', b"")
 
+    async def probe(self, tokens, prefix_lengths):
+        return ProbeResult([-1.0] * len(prefix_lengths), float32=True)
+
     async def save(self, folder):
         await self.save_adapter(folder)
         await self.hook("save")
@@ -134,8 +147,11 @@ class FakeJudge(Hooks, judge_pb2_grpc.JudgeServiceServicer):
         super().__init__()
         self.task = pb.TaskInfo(name="task", grader_hash="first")
         self.requests = []
+        self.listings = 0
 
     async def ListTasks(self, request, context):
+        self.listings += 1
+        await self.hook("list")
         return pb.ListTasksResponse(tasks=[self.task])
 
     async def Score(self, request, context):
@@ -145,9 +161,11 @@ class FakeJudge(Hooks, judge_pb2_grpc.JudgeServiceServicer):
         return pb.ScoreResponse(verdicts=[own or other for own, other in zip(verdicts, usual, strict=True)])
 
     @asynccontextmanager
-    async def listening(self, grpc_port=0):
-        server = Server("judge", Listener(http_port=0, grpc_port=grpc_port), pb.DESCRIPTOR)
+    async def listening(self, grpc_port=0, announce=None, **listener):
+        server = Server(
+            "judge", Listener(http_port=0, grpc_port=grpc_port, drain_seconds=0, **listener), pb.DESCRIPTOR
+        )
         judge_pb2_grpc.add_JudgeServiceServicer_to_server(self, server.grpc)
-        async with server.listening() as where:
+        async with server.listening(announce) as where:
             await server.set_ready()
             yield where.grpc_address

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
@@ -18,7 +18,7 @@ class Rig:
     def __init__(self, folder, model):
         self.folder, self.model, self.run_dir = folder, model, folder / "run"
         self.engine, self.judge, self.learner = FakeEngine(), FakeJudge(), FakeLearner()
-        self.judge_up, self._rollout = AsyncExitStack(), None
+        self.judge_up, self._rollout = AsyncExitStack(), AsyncExitStack()
         self.write()
 
     def write(self, **changes):
@@ -27,19 +27,28 @@ class Rig:
     async def start_judge(self, port=0):
         self.judge_address = await self.judge_up.enter_async_context(self.judge.listening(port))
 
+    @asynccontextmanager
+    async def another_rollout(self, engine, announce=None, port=0):
+        announce = announce or self.folder / f"rollout-{id(engine)}.json"
+        settings = f"rollout={{http_port: 0, grpc_port: {port}, max_batch: 512, drain_seconds: 0}}"
+        recipe = load_recipe(Recipe, self.recipe, [settings])
+        serving = asyncio.create_task(rollout_service.serve(recipe, announce, engine.open))
+        try:
+            where = await self.until(lambda: Announcement.read(announce))
+            if engine is self.engine:
+                self.rollout_url = where.http_url
+            yield where.grpc_address
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
     async def start_rollout(self, port=0):
-        announce = self.folder / "rollout.json"
-        recipe = load_recipe(
-            Recipe, self.recipe, ["rollout.http_port=0", f"rollout.grpc_port={port}", "rollout.max_batch=512"]
+        self.rollout_address = await self._rollout.enter_async_context(
+            self.another_rollout(self.engine, port=port)
         )
-        self._rollout = asyncio.create_task(rollout_service.serve(recipe, announce, self.engine.open))
-        where = await self.until(lambda: Announcement.read(announce))
-        self.rollout_address, self.rollout_url = where.grpc_address, where.http_url
 
     async def stop_rollout(self):
-        self._rollout.cancel()
-        with suppress(asyncio.CancelledError):
-            await self._rollout
+        await self._rollout.aclose()
 
     async def train(self, *overrides):
         """Run the trainer to its end, and return the lines of metrics.jsonl."""

@@ -1,13 +1,22 @@
 """A judge's failure is never a score, and a service's absence loses nothing."""
 
 import asyncio
+import json
 from collections import Counter
 
 import pytest
 
+from judgeloop_client import TrainerClient
+from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.recipe.base import Listener
+from judgeloop_common.rpc import STARTING
+from judgeloop_common.serving import Server
 from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_common.v1 import rollout_pb2
+from judgeloop_trainer.coordinator.outage import Outage
 from tests.support.fakes import failed, scored
+from tests.support.runs import read_json
 
 
 def port(address):
@@ -154,3 +163,64 @@ async def test_proxy_variables_do_not_capture_internal_calls(rig, monkeypatch):
     async with proxy:
         assert len(await rig.train("train.steps=1", f"rollout.url={rig.rollout_url}")) == 1
     assert not reached
+
+
+async def test_a_bad_sample_that_is_all_a_resume_has_left_to_ask_is_still_masked(rig):
+    async def stop_once_the_rest_is_judged():
+        await rig.until(
+            lambda: sum(bool(s.verdict) for g in rig.logs[1].groups.values() for s in g.samples.values()) > 6
+        )
+        await rig.ask("stop")
+
+    overrides = ["train={steps: 2, max_failed_share: 0.2, outage_seconds: 5}"]
+    rig.write(val_rows=0)
+    plant(rig, {"train-2-1": failed(pb.FAILURE_NO_VERDICT)})
+    rig.learner.before["update"] = stop_once_the_rest_is_judged
+    assert len(await rig.train(*overrides)) == 1
+    del rig.learner.before["update"]
+    assert [line["samples_failed"] for line in await rig.train(*overrides)] == [0, 1]
+
+
+async def test_dynamic_sampling_does_not_filter_a_judges_failures_away(rig):
+    overrides = ["train.steps=1", "algorithm.dynamic_sampling=true"]
+    plant(rig, {f"train-0-{index}": failed(pb.FAILURE_NO_VERDICT) for index in range(3)})
+    for _ in range(2):
+        with pytest.raises(UnavailableError, match="3 of its 8 samples"):
+            await rig.train(*overrides)
+    plant(rig, {})
+    (metrics,) = await rig.train(*overrides)
+    assert (metrics["groups_trained"], metrics["groups_filtered"]) == (2, 0)
+
+
+async def test_a_large_upload_that_is_cut_off_can_be_tried_again():
+    """grpc.aio reports some such failures as INTERNAL, depending on where the write was."""
+    starting = Server("rollout", Listener(http_port=0), rollout_pb2.DESCRIPTOR)
+    async with starting.listening() as where:
+        client = RolloutRpc(where.grpc_address)
+        for _ in range(20):
+            with pytest.raises(UnavailableError):
+                await client.load_policy(rollout_pb2.Policy(), "{}", bytes(20 * 2**20))
+
+
+async def test_a_service_that_keeps_restarting_still_runs_out_of_time():
+    outage = Outage("judge", limit_seconds=0.05)
+    with pytest.raises(UnavailableError, match="no work"):
+        for _ in range(20):
+            await outage.endure("refused", 0)
+            await outage.endure(STARTING, 0)
+
+
+async def test_the_file_of_a_killed_trainer_does_not_lead_to_another_run(rig, tmp_path):
+    async def ask_through_a_stale_file():
+        stale = read_json(rig.run_dir / "services/trainer.json") | {"instance": "killed"}
+        (tmp_path / "old/services").mkdir(parents=True)
+        (tmp_path / "old/services/trainer.json").write_text(json.dumps(stale))
+        with (
+            pytest.raises(UnavailableError, match="another process"),
+            TrainerClient(tmp_path / "old") as client,
+        ):
+            await asyncio.to_thread(client.stop)
+
+    rig.learner.before["update"] = ask_through_a_stale_file
+    await rig.train("train.steps=1")
+    assert rig.summary["status"] == "finished"

@@ -257,3 +257,23 @@ async def test_the_last_checkpoints_and_the_best_by_validation_are_kept_over_res
 async def test_checkpoints_also_follow_the_clock(rig):
     await rig.train("train={steps: 3, save_minutes: 1.0e-9, keep_checkpoints: 9}")
     assert rig.saved == [1, 2, 3]
+
+
+async def test_validation_goes_to_the_engine_ahead_of_the_steps_admitted_with_it(rig):
+    await rig.train("train.steps=5")
+    assert set(list(rig.engine.generated)[:3]) == {sample_seed(0, -1, row, 0) for row in range(3)}
+
+
+async def test_on_a_shared_gpu_the_learner_loads_after_the_engine(rig):
+    async def note_start():
+        order.append("learner")
+
+    order = []
+    rig.learner.before["start"] = note_start
+    await rig.stop_rollout()
+    training = asyncio.create_task(rig.train("train={steps: 1, gpu_memory_share: 0.45}"))
+    await rig.until(lambda: rig.judge.listings)
+    order.append("engine")
+    await rig.start_rollout(int(rig.rollout_address.rpartition(":")[2]))
+    await training
+    assert order == ["engine", "learner"]

@@ -226,3 +226,10 @@ def test_the_learner_imports_without_the_services_libraries():
         "import judgeloop_trainer.learner.learner"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_dense_mlp_beside_experts_does_not_draw_the_adapter_onto_them(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen3_moe", mlp_only_layers=[0])
+    assert all(".self_attn." in name for name in make_learner(model).parameters)
+    with pytest.raises(InputError, match="no attention layer `gate_proj`"):
+        make_learner(model, target_modules=["gate_proj", "up_proj"])

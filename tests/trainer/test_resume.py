@@ -212,3 +212,21 @@ async def test_a_newer_format_is_refused_and_left_alone(rig, name):
     with pytest.raises(InputError, match="has format 2"):
         await rig.train("train.steps=2")
     assert path.read_text() == newer
+
+
+async def test_old_logs_can_be_deleted_but_not_those_that_a_resume_needs(rig):
+    async def stop_in_step_two():
+        if len(rig.learner.weights) == 1:
+            await rig.ask("stop")
+
+    rig.learner.before["update"] = stop_in_step_two
+    assert len(await rig.train()) == 2
+    kept = (rig.run_dir / "rollouts").rename(rig.folder / "kept")
+    with pytest.raises(InputError, match=r"train\.seed: 0 -> 1"):
+        await rig.train("train.seed=1")
+    with pytest.raises(InputError, match="without the logs in rollouts/ of the steps after 2"):
+        await rig.train()
+    for path in sorted(kept.glob("step_*"))[2:]:
+        path.rename(rig.run_dir / "rollouts" / path.name)
+    assert len(await rig.train()) == 5
+    assert rig.summary["rows"]["trained"] == 10

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from judgeloop.arguments import EnvFiles, RecipeFile
-from judgeloop.commands.infer import with_own_service
+from judgeloop.supervisor import with_own_service
 from judgeloop_common.errors import InputError, UnavailableError, require_extra
 from judgeloop_common.recipe import JudgeRecipe, load_recipe
 
@@ -30,7 +30,7 @@ def evaluate(
         JudgeRecipe, recipe_file, [argument for argument in arguments if argument not in paths]
     )
     require_extra("train", "numpy", "`eval`")
-    from judgeloop_client.judge_rpc import JudgeRpc
+    from judgeloop_client.judge_pool import JudgePool
     from judgeloop_trainer.coordinator.scoring import Scorer
     from judgeloop_trainer.research.evaluate import SCORES_SUFFIX, Evaluation
 
@@ -39,8 +39,8 @@ def evaluate(
     evaluations = [Evaluation(Path(path)) for path in outputs]
     failures = []
 
-    async def judge_all(address: str) -> None:
-        judge = JudgeRpc(address)
+    async def judge_all(*addresses: str) -> None:
+        judge = JudgePool(addresses)
         scorer = Scorer(judge, recipe.train.outage_seconds)
         try:
             await scorer.connect()
@@ -51,8 +51,8 @@ def evaluate(
         finally:
             await judge.close()
 
-    address = recipe.judge_address
-    asyncio.run(judge_all(address) if address else with_own_service("judge", recipe, judge_all))
+    addresses = recipe.judge_addresses
+    asyncio.run(judge_all(*addresses) if addresses else with_own_service("judge", recipe, judge_all))
     if any(failures):
         raise UnavailableError(
             f"The judge gave no verdict on {sum(failures):,} of the answers, and they are in no mean. "

@@ -2,9 +2,6 @@
 
 import asyncio
 import json
-import shutil
-import tempfile
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -12,8 +9,9 @@ import typer
 
 from judgeloop.arguments import EnvFiles, Overrides, RecipeFile
 from judgeloop.commands.merge import Checkpoint
-from judgeloop_common.errors import InputError, UnavailableError, require_extra
-from judgeloop_common.recipe import JudgeRecipe, Recipe, dump_recipe, load_recipe
+from judgeloop.supervisor import with_own_service
+from judgeloop_common.errors import InputError, require_extra
+from judgeloop_common.recipe import Recipe, load_recipe
 
 
 def infer(
@@ -52,34 +50,6 @@ def infer(
             # Never the service at rollout.url: loading an adapter there would change a live run's policy.
             asyncio.run(with_own_service("rollout", recipe, lambda address: job.generate(address, outputs)))
     print(f"{out}: {job.total:,} answers" + (f", of which {found:,} were there already" if found else ""))
-
-
-async def with_own_service(name: str, recipe: JudgeRecipe, work: Callable[[str], Awaitable[None]]) -> None:
-    """Start a service for as long as `work(address)` takes. Its log is kept only if it dies."""
-    from judgeloop.supervisor import local_service
-
-    folder, died = Path(tempfile.mkdtemp(prefix=f"judgeloop-{name}-")), True
-    (folder / "recipe.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
-    private = [f"{name}.host=127.0.0.1", f"{name}.http_port=0", f"{name}.grpc_port=0"]
-    try:
-        async with local_service(name, folder / "recipe.yaml", private, folder) as service:
-            working, dying = (
-                asyncio.ensure_future(work(service.address)),
-                asyncio.ensure_future(service.died()),
-            )
-            try:
-                await asyncio.wait([working, dying], return_when=asyncio.FIRST_COMPLETED)
-                if working.done() and isinstance(working.exception(), UnavailableError):
-                    await asyncio.wait([dying], timeout=2)  # the call fails first, but the service knows why
-                await (dying if dying.done() else working)
-            finally:
-                died = dying.done()
-                working.cancel()
-                dying.cancel()
-                await asyncio.gather(working, dying, return_exceptions=True)
-    finally:
-        if not died:
-            shutil.rmtree(folder)
 
 
 def register(app: typer.Typer) -> None:

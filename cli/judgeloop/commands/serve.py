@@ -5,6 +5,7 @@ import typer
 from judgeloop.arguments import Announce, EnvFiles, RecipeAndOverrides, split_recipe
 from judgeloop.lifetime import run_service
 from judgeloop.serve_judge import judge
+from judgeloop_common.announcement import announcement_file
 from judgeloop_common.errors import require_extra
 from judgeloop_common.recipe import Recipe, RolloutRecipe, load_recipe
 
@@ -16,16 +17,16 @@ def rollout(
     recipe = load_recipe(RolloutRecipe, *split_recipe(arguments))
     from judgeloop_rollout.service import serve
 
-    run_service(serve(recipe, announce))
+    run_service("rollout", serve(recipe, announce or announcement_file(recipe.discovery, "rollout")))
 
 
 def trainer(arguments: RecipeAndOverrides = None, env_file: EnvFiles = None) -> None:
-    """Train against the services at judge.url and rollout.url, and exit when the run ends."""
+    """Train against the services at judge.url, rollout.url or in discovery, and exit when the run ends."""
     recipe = load_recipe(Recipe, *split_recipe(arguments))
     require_extra("train", "peft", "The trainer")
     from judgeloop_trainer.service import serve
 
-    run_service(serve(recipe))
+    run_service("trainer", serve(recipe))
 
 
 def register(app: typer.Typer) -> None:

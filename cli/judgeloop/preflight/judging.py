@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from judgeloop.preflight.report import Report
 from judgeloop.preflight.rows import rows_by_task
-from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_client.judge_pool import JudgePool
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import JudgeRecipe, Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
@@ -73,7 +73,7 @@ async def try_tasks(
     return uses
 
 
-async def _try_task(config: JudgeConfig, judge: JudgeRpc | None, name: str, use: TaskUse, row: "Row") -> str:
+async def _try_task(config: JudgeConfig, judge: JudgePool | None, name: str, use: TaskUse, row: "Row") -> str:
     if not judge and (model := _local_model(config, use.config)):
         return f"the call is deferred, because {model} is yet to be started"
     request, started = _request(name, use.config, row), time.monotonic()
@@ -109,12 +109,13 @@ async def try_backends(recipe: JudgeRecipe, report: Report) -> None:
 @asynccontextmanager
 async def _running_judge(
     recipe: JudgeRecipe, report: Report
-) -> AsyncIterator[tuple[JudgeRpc | None, dict[str, pb.TaskInfo]]]:
+) -> AsyncIterator[tuple[JudgePool | None, dict[str, pb.TaskInfo]]]:
     """The judge that the user runs, if there is one, and its tasks, unless it is still starting."""
-    if not (address := recipe.judge_address):
+    if not recipe.judge_addresses:
         yield None, {}
         return
-    judge, tasks = JudgeRpc(address), {}
+    address = ", ".join(recipe.judge_addresses)
+    judge, tasks = JudgePool(recipe.judge_addresses), {}
     try:
         try:
             tasks = await judge.list_tasks()

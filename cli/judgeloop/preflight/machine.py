@@ -45,7 +45,7 @@ def require_disk_space(run_dir: Path, checkpoint_bytes: float, log_bytes: float,
 
 def require_closed_doors(recipe: Recipe) -> None:
     refuse_open_door("trainer", recipe.trainer)
-    if not recipe.judge_address:
+    if not recipe.judge_addresses:
         refuse_open_door("judge", recipe.judge)
     if not recipe.rollout.url:
         refuse_open_door("rollout", recipe.rollout)
@@ -64,7 +64,7 @@ def require_programs(recipe: Recipe) -> None:
     launches: dict[str, VllmLaunch] = {}
     if rollout.engine == "vllm" and not (rollout.url or rollout.vllm.url):
         launches["rollout.vllm.command"] = rollout.vllm
-    for backend in () if recipe.judge_address else recipe.judge.backends:
+    for backend in () if recipe.judge_addresses else recipe.judge.backends:
         if isinstance(backend, VllmBackend):
             launches[f"vllm.command of the judge's {backend.model}"] = backend.vllm
     for key, launch in launches.items():
@@ -83,7 +83,7 @@ def import_services(recipe: Recipe) -> None:
         "judgeloop_trainer.learner.learner",
         "judgeloop_trainer.data.dataset",
     ]
-    modules += [] if recipe.judge_address else ["judgeloop_judge.service"]
+    modules += [] if recipe.judge_addresses else ["judgeloop_judge.service"]
     if not recipe.rollout.url:
         modules += ["judgeloop_rollout.service"]
         modules += (

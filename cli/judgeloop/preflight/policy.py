@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
 from judgeloop.preflight.memory import Shape
 from judgeloop.preflight.report import Report
+from judgeloop_client.replicas import ReplicaSet
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, UnavailableError
-from judgeloop_common.pretrained import loading, sharing_obstacle
+from judgeloop_common.peft_files import require_plain_lora
+from judgeloop_common.pretrained import loading, lora_layers, sharing_obstacle
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.rpc import STARTING
@@ -39,10 +40,12 @@ def measure(recipe: Recipe, config: Any, report: Report) -> Shape:
         )
     if settings.adapter:
         adapter = read_adapter(settings.adapter)
+        require_plain_lora(adapter.config_json)
         rank, trained = adapter.rank, adapter.count_parameters()
     else:
         rank = settings.lora.rank
-        trained = rank * sum(sum(layer.weight.shape) for layer in _adapted_layers(model, recipe))
+        layers = lora_layers(model, settings.lora.target_modules)
+        trained = rank * sum(sum(layer.weight.shape) for layer in layers.values())
     _require_rank(recipe, rank)
     shape = Shape(config.get_text_config(), model.num_parameters(), trained)
     counts = f"{shape.parameters / 1e6:,.1f} M parameters; LoRA of rank {rank} trains {trained / 1e6:,.2f} M"
@@ -56,26 +59,10 @@ def measure(recipe: Recipe, config: Any, report: Report) -> Shape:
 
 def require_judge_models(recipe: Recipe) -> None:
     """Their call is deferred, but a misspelt name need not be."""
-    for backend in () if recipe.judge_address else recipe.judge.backends:
+    for backend in () if recipe.judge_addresses else recipe.judge.backends:
         if not isinstance(backend, OpenAIBackend):
             with loading(backend.model):
                 transformers.PreTrainedConfig.get_config_dict(backend.model)
-
-
-def _adapted_layers(model: Any, recipe: Recipe) -> list[Any]:
-    layers = [
-        (name.rpartition(".")[2], layer)
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
-    ]
-    names = {name for name, _ in layers}
-    targets = set(recipe.model.lora.target_modules or names)
-    if unknown := targets - names:
-        raise InputError(
-            f"model.lora.target_modules: {recipe.model.name} has no linear layer `{min(unknown)}`. "
-            f"It has: {', '.join(sorted(names))}."
-        )
-    return [layer for name, layer in layers if name in targets]
 
 
 def _require_rank(recipe: Recipe, rank: int) -> None:
@@ -106,7 +93,7 @@ def require_context(recipe: Recipe, model_context: int, datasets: Sequence[Datas
 def _served_context(recipe: Recipe, model_context: int) -> int:
     rollout = recipe.rollout
     if rollout.url:
-        return asyncio.run(_ask_rollout(rollout.url)) or model_context
+        return asyncio.run(_ask_rollout(recipe.rollout_addresses)) or model_context
     if rollout.engine != "vllm" or rollout.vllm.url:
         return model_context
     served = _vllm_flag(recipe, "max-model-len") or rollout.vllm.max_model_len
@@ -118,10 +105,13 @@ def _served_context(recipe: Recipe, model_context: int) -> int:
     return served or model_context
 
 
-async def _ask_rollout(url: str) -> int | None:
-    rollout = RolloutRpc(url)
+async def _ask_rollout(addresses: list[str]) -> int | None:
+    rollout = ReplicaSet("rollout", addresses, RolloutRpc, RolloutRpc.get_engine)
     try:
-        return (await rollout.get_engine()).context_length
+        await rollout.look()
+        if not rollout.up:
+            raise rollout.why_none("No rollout service answers.")
+        return min(replica.info.context_length for replica in rollout.up if replica.info)
     except UnavailableError as error:
         if str(error).endswith(STARTING):
             return None

@@ -35,6 +35,7 @@ RecipePath = Annotated[Path, BeforeValidator(_to_path)]
 ModelName = Annotated[str, BeforeValidator(_to_model_name), Field(min_length=1)]
 """A folder, found like a `RecipePath`, or else a Hugging Face Hub id."""
 
+Addresses = str | Annotated[list[str], Field(min_length=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Share = Annotated[float, Field(gt=0, le=1)]
 DType = Literal["auto", "float32", "bfloat16"]
@@ -61,6 +62,13 @@ class Section(BaseModel):
         return data
 
 
+class Tls(Section):
+    cert: RecipePath
+    """The certificate chain, in PEM form. It must name the host that callers use."""
+    key: RecipePath
+    """Its private key."""
+
+
 class Listener(Section):
     """Where a service listens."""
 
@@ -73,3 +81,7 @@ class Listener(Section):
     """By default the HTTP port plus 1000, or a free one if the HTTP port is."""
     allow_unauthenticated: bool = False
     """Serve beyond loopback without a token."""
+    tls: Tls | None = None
+    """Encrypt both HTTP and gRPC. Callers find a private authority's certificate in JUDGELOOP_CA_FILE."""
+    drain_seconds: Annotated[float, Field(ge=0)] = 15
+    """How long calls in flight may go on after SIGTERM."""

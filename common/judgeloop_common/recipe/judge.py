@@ -5,13 +5,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from judgeloop_common.recipe.backends import BackendConfig, EmbeddedBackend, OpenAIBackend
-from judgeloop_common.recipe.base import Listener, RecipePath
+from judgeloop_common.recipe.base import Addresses, Listener, RecipePath
 from judgeloop_common.recipe.tasks import TaskConfig, leaves
 
 
 class JudgeConfig(Listener):
-    url: str | None = None
-    """A judge that is already running: its HTTP URL, or HOST:PORT of its gRPC side."""
+    url: Addresses | None = None
+    """Replicas that are already running: HTTP URLs, or HOST:PORT of their gRPC sides."""
     backend: BackendConfig = OpenAIBackend()
     """The model that graders ask. By default the one that the environment names."""
     tasks: dict[Annotated[str, Field(min_length=1)], TaskConfig] = {}

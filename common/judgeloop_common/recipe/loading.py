@@ -65,7 +65,8 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Mappings merge key by key. One that changes its `kind` or `grader` shares no keys with the old."""
-    if any(tag in base and changes.get(tag, base[tag]) != base[tag] for tag in ("kind", "grader")):
+    tags = {"kind": base.get("kind", "openai"), "grader": base.get("grader")}
+    if any(before and changes.get(tag, before) != before for tag, before in tags.items()):
         return changes
     merged = dict(base)
     for key, value in changes.items():

@@ -11,7 +11,8 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32
     """The adapter's output is scaled by alpha / rank."""
     target_modules: list[str] | None = Field(None, min_length=1)
-    """Names of the linear layers to adapt, such as q_proj. By default all but the output layer."""
+    """Names of the linear layers to adapt, such as q_proj. By default all but the output layer,
+    or in a mixture of experts those of attention."""
 
 
 class ModelConfig(Section):

@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from judgeloop_common.recipe.base import Listener, RecipePath, Share
+from judgeloop_common.recipe.base import Addresses, Listener, RecipePath, Share
 from judgeloop_common.recipe.vllm import VllmLaunch
 
 
@@ -16,8 +16,8 @@ class VllmConfig(VllmLaunch):
 
 
 class RolloutConfig(Listener):
-    url: str | None = None
-    """A rollout service that is already running: its HTTP URL, or HOST:PORT of its gRPC side."""
+    url: Addresses | None = None
+    """Replicas that are already running: HTTP URLs, or HOST:PORT of their gRPC sides."""
     engine: Literal["embedded", "vllm"] = "embedded"
     """`vllm` is for GPUs. `embedded` runs transformers inside the service, for laptops and tests."""
     max_new_tokens: PositiveInt = 256
@@ -28,8 +28,12 @@ class RolloutConfig(Listener):
     """Sample from the likeliest tokens that hold this much probability. The learner applies it too."""
     max_batch: PositiveInt | None = None
     """Samples in the engine at once: by default 32 embedded and 256 on vLLM. Other groups wait their turn."""
-    timeout_seconds: PositiveFloat = 3600
-    """The deadline of one group, its wait for a turn included."""
+    stall_seconds: PositiveFloat = 300
+    """An engine that has work and makes no token for this long is frozen. vLLM is then restarted."""
+    max_restarts: NonNegativeInt = 3
+    """How often vLLM is restarted without a sample in between, before the service gives up."""
+    lora_dir: RecipePath | None = None
+    """The folder from which /v1/load_lora_adapter may load. Without it that route is closed."""
     adapter_dir: RecipePath | None = None
     """Where adapters are written for the engine. By default a temporary folder."""
     vllm: VllmConfig = VllmConfig()

@@ -15,6 +15,8 @@ from judgeloop_common.recipe.train import TrainConfig
 class JudgeRecipe(Section):
     run_dir: RecipePath | None = None
     """The run's folder. By default runs/NAME beside the recipe NAME.yaml. `extends` never passes it on."""
+    discovery: RecipePath | None = None
+    """A shared folder in which judge and rollout replicas announce themselves, and the trainer finds them."""
     model: ModelConfig | None = None
     """The policy."""
     data: DataConfig | None = None
@@ -33,9 +35,13 @@ class JudgeRecipe(Section):
     """Where the trainer serves status, control and metrics."""
 
     @property
-    def judge_address(self) -> str | None:
-        """The judge that the user runs, if there is one. REWARD_URL is ABForge's name for it."""
-        return self.judge.url or os.environ.get("REWARD_URL") or None
+    def judge_addresses(self) -> list[str]:
+        """The judges that the user runs. REWARD_URL is ABForge's name for one."""
+        return _listed(self.judge.url or os.environ.get("REWARD_URL"))
+
+    @property
+    def rollout_addresses(self) -> list[str]:
+        return _listed(self.rollout.url)
 
 
 class RolloutRecipe(JudgeRecipe):
@@ -45,3 +51,7 @@ class RolloutRecipe(JudgeRecipe):
 class Recipe(RolloutRecipe):
     run_dir: RecipePath
     data: DataConfig
+
+
+def _listed(addresses: str | list[str] | None) -> list[str]:
+    return addresses if isinstance(addresses, list) else [addresses] if addresses else []

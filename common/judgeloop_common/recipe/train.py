@@ -58,6 +58,11 @@ class TrainConfig(Section):
 
     outage_seconds: PositiveFloat = 900
     """How long a service may be away or refuse work before the run ends with a checkpoint."""
+    stall_seconds: PositiveFloat = 1800
+    """The run ends when no sample, verdict or round has been finished for this long."""
+    max_probe_gap: PositiveFloat | None = None
+    """How far an engine's logprobs of a fixed text may be from the learner's, on average. By default 0.01
+    in float32 and 0.15 in 16 bits."""
     max_failed_share: float = Field(0.05, ge=0, lt=1)
     """A step in which more of the samples than this have no verdict is not committed, and the run ends."""
     max_cost: PositiveFloat | None = None

@@ -144,6 +144,7 @@ class ScoreRequest(_message.Message):
     REFERENCE_FIELD_NUMBER: _builtins.int
     EXTRA_JSON_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
+    GRADER_HASH_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Empty means the judge's only task."""
     prompt: _builtins.str
@@ -152,6 +153,8 @@ class ScoreRequest(_message.Message):
     """The row's other fields as a JSON object, which keeps integers exact. Empty means {}."""
     fresh: _builtins.bool
     """Ask the judge's model again even if a verdict is cached or in flight."""
+    grader_hash: _builtins.str
+    """If given, a replica whose grader has another hash fails the request as UNAVAILABLE."""
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response]: ...
     def __init__(
@@ -163,10 +166,11 @@ class ScoreRequest(_message.Message):
         reference: _builtins.str | None = ...,
         extra_json: _builtins.str = ...,
         fresh: _builtins.bool = ...,
+        grader_hash: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "reference", b"reference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "extra_json", b"extra_json", "fresh", b"fresh", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reference: _TypeAlias = _typing.Literal["reference"]  # noqa: Y015
     _WhichOneofArgType__reference: _TypeAlias = _typing.Literal["_reference", b"_reference"]  # noqa: Y015

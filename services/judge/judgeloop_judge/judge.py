@@ -9,6 +9,7 @@ import time
 from prometheus_client import CollectorRegistry
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.logs import trace
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
@@ -49,6 +50,12 @@ class Judge:
 
     async def score(self, request: pb.ScoreRequest) -> list[pb.Verdict]:
         """Raises `InputError` for a request that is itself wrong. Any other trouble is in the verdicts."""
+        served = self.tasks.get(request.task)
+        if request.grader_hash and request.grader_hash != (served and served.info.grader_hash):
+            other = Failed(
+                pb.FAILURE_UNAVAILABLE, f"This judge lacks the caller's grader of `{request.task}`."
+            )
+            return [_failed(other) for _ in request.responses]
         extra = parse_object(request.extra_json or "{}", "extra_json")
         row = Row(request.prompt, request.reference if request.HasField("reference") else None, extra)
         return await self.score_group(request.task, Group(row, request.responses, request.fresh))
@@ -90,6 +97,9 @@ class Judge:
     def _record(self, task: Task, case: Case, verdict: pb.Verdict) -> pb.Verdict:
         name, outcome = task.info.name, outcome_name(verdict)
         self._metrics.verdicts.labels(name, outcome).inc()
+        trace(
+            case.response.id, "judged", outcome=outcome, score=verdict.score if outcome != "failed" else None
+        )
         kind, now = (name, outcome, verdict.failure), time.monotonic()
         # An outage fails thousands of samples alike.
         if outcome != "scored" and now > self._logged.get(kind, -math.inf) + _LOG_SECONDS:

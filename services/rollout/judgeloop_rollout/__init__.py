@@ -1,1 +1,1 @@
-"""The rollout service: engines, adapters, and their gRPC front. Not a public API."""
+"""The rollout service: engines, adapters, and their gRPC and HTTP fronts. Not a public API."""

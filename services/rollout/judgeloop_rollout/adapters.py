@@ -2,26 +2,28 @@
 
 import asyncio
 import hashlib
-import json
 import logging
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from judgeloop_common.errors import InputError, JudgeloopError
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
+from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE, require_plain_lora
+from judgeloop_common.rpc import STARTING
 from judgeloop_common.v1 import rollout_pb2 as pb
-from judgeloop_rollout.engines import CONFIG_FILE, WEIGHTS_FILE, Engine
+from judgeloop_rollout.engines import Engine
+from judgeloop_rollout.probe import require_agreement
 
 log = logging.getLogger(__name__)
 
 MAX_ADAPTER_BYTES = 16 * 2**30
-_UNSUPPORTED = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias")
 
 
-@dataclass
+@dataclass(eq=False)
 class LoadedPolicy:
     policy: pb.Policy
     adapter: str | None
@@ -29,21 +31,41 @@ class LoadedPolicy:
 
 
 class Adapters:
-    def __init__(self, engine: Engine, folder: Path) -> None:
+    """Outlives the engine: after a restart, `attach` loads what was in use again."""
+
+    def __init__(self, folder: Path) -> None:
         self.newest = LoadedPolicy(pb.Policy(), None)
+        self.named: dict[str, LoadedPolicy] = {}
+        """Those that people have loaded over HTTP, which training never samples from."""
         self.loaded = 0
-        self._engine = engine
+        self._engine: Engine | None = None
         self._folder = folder
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise UnavailableError(STARTING)
+        return self._engine
+
+    async def attach(self, engine: Engine) -> None:
+        for kept in (self.newest, *self.named.values()):
+            if kept.adapter:
+                await engine.unload(kept.adapter)  # an attached server may only have been frozen
+                before, kept.adapter = kept.adapter, _new_name(kept.policy)
+                await engine.load(kept.adapter, (self._folder / before).rename(self._folder / kept.adapter))
+        self._engine = engine
+
+    def detach(self) -> None:
+        self._engine = None
 
     def has(self, wanted: pb.Policy) -> bool:
         newest = self.newest.policy
         return newest.lineage == wanted.lineage and newest.version >= wanted.version
 
     @contextmanager
-    def lend_newest(self) -> Iterator[LoadedPolicy]:
+    def lend(self, lent: LoadedPolicy) -> Iterator[LoadedPolicy]:
         """The policy stays loaded until the block ends, however many newer ones arrive."""
-        lent = self.newest
         lent.users += 1
         try:
             yield lent
@@ -51,69 +73,73 @@ class Adapters:
             lent.users -= 1
             self._retire_if_unused(lent)
 
-    async def receive(self, header: pb.AdapterHeader, chunks: AsyncIterator[bytes]) -> None:
-        _check_config(header.config_json)
-        # vLLM keys its prefix cache on the name, so a name that came back would serve the old policy.
-        adapter = f"v{header.policy.version}-{uuid.uuid4().hex[:12]}"
+    async def receive(
+        self, header: pb.AdapterHeader, chunks: AsyncIterator[bytes], name: str | None = None
+    ) -> None:
+        """Load an adapter as the newest policy, or under `name`."""
+        require_plain_lora(header.config_json)
+        adapter = _new_name(header.policy)
         try:
             await _store(header, chunks, self._folder / adapter)
         except BaseException:
             shutil.rmtree(self._folder / adapter, ignore_errors=True)
             raise
         # A caller that hangs up now must not leave the engine with an adapter that nobody tracks.
-        await asyncio.shield(self._track(asyncio.create_task(self._activate(header.policy, adapter))))
+        await asyncio.shield(self._track(self._activate(header, adapter, name)))
 
-    async def aclose(self) -> None:
+    def forget(self, name: str) -> None:
+        self._retire_if_unused(self.named.pop(name))
+
+    async def unload_all(self) -> None:
         """Leave no adapter behind on an attached server."""
         last, self.newest = self.newest, LoadedPolicy(pb.Policy(), None)
         self._retire_if_unused(last)
+        for name in list(self.named):
+            self.forget(name)
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=5)
+            await asyncio.wait(self._tasks, timeout=2)
 
-    async def _activate(self, policy: pb.Policy, adapter: str) -> None:
-        try:
-            await self._engine.load(adapter, self._folder / adapter)
-        except JudgeloopError:
-            shutil.rmtree(self._folder / adapter)
-            raise
+    async def _activate(self, header: pb.AdapterHeader, adapter: str, name: str | None) -> None:
         self.loaded += 1
-        spare = LoadedPolicy(policy, adapter)
-        if not (policy.lineage and self.has(policy)):  # else it was sent twice, or overtaken
-            spare, self.newest = self.newest, spare
-        self._retire_if_unused(spare)
+        spare = LoadedPolicy(header.policy, adapter)
+        try:
+            engine = self.engine
+            await engine.load(adapter, self._folder / adapter)
+            if header.HasField("probe"):
+                await require_agreement(engine, header.probe, adapter)
+            if engine is not self.engine:
+                raise UnavailableError("The engine restarted while the adapter was loading.")
+            if name is not None:
+                spare, self.named[name] = self.named.get(name, LoadedPolicy(pb.Policy(), None)), spare
+            elif not (header.policy.lineage and self.has(header.policy)):  # else sent twice, or overtaken
+                spare, self.newest = self.newest, spare
+        finally:
+            self._retire_if_unused(spare)
 
     def _retire_if_unused(self, loaded: LoadedPolicy) -> None:
-        if loaded.adapter and not loaded.users and loaded is not self.newest:
-            self._track(asyncio.create_task(self._retire(loaded.adapter)))
+        if loaded.adapter and not loaded.users and loaded not in (self.newest, *self.named.values()):
+            self._track(self._retire(loaded.adapter))
 
     async def _retire(self, adapter: str) -> None:
-        # The files go last: vLLM reads an evicted adapter again, and dies if they are gone.
+        # The files go last: vLLM dies if it reads an evicted adapter again and they are gone. If the
+        # unloading fails, that cannot happen either, because no request will ever name this adapter.
         try:
-            await self._engine.unload(adapter)
+            await self.engine.unload(adapter)
         except JudgeloopError as error:
-            log.warning("The adapter %s was not unloaded: %s", adapter, error)
-            return
+            log.info("The adapter %s was not unloaded: %s", adapter, error)
         self.loaded -= 1
         shutil.rmtree(self._folder / adapter, ignore_errors=True)
 
-    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+    def _track(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
 
-def _check_config(config_json: str) -> None:
-    """Refuse what an engine would load and then apply wrongly, or not at all."""
-    try:
-        config = json.loads(config_json)
-        plain = config["peft_type"] == "LORA" and config["r"] > 0 and config["lora_alpha"] > 0
-    except (ValueError, KeyError, TypeError):
-        plain = False
-    if not plain:
-        raise InputError(f"The adapter's {CONFIG_FILE} must describe LoRA, with a positive rank and alpha.")
-    for feature in _UNSUPPORTED:
-        if config.get(feature):
-            raise InputError(f"The adapter uses `{feature}`, but the engines serve only plain LoRA.")
+def _new_name(policy: pb.Policy) -> str:
+    """vLLM keys its prefix cache on the name, so a name that came back would serve the old policy."""
+    return f"v{policy.version}-{uuid.uuid4().hex[:12]}"
 
 
 async def _store(header: pb.AdapterHeader, chunks: AsyncIterator[bytes], folder: Path) -> None:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+MAX_GROUP_SIZE = 4096
+
 
 class Admission:
     """Lets whole groups in, first come first served, while the engine has room for their samples.

@@ -12,7 +12,7 @@ class RolloutMetrics:
         def name(suffix: str) -> str:
             return f"judgeloop_rollout_{suffix}"
 
-        self.ledger = Ledger(name("engine"), ("publishing", "trainer"))
+        self.ledger = Ledger(name("engine"), ("publishing", "restart", "trainer"))
         registry.register(self.ledger)
         self.samples = Counter(name("samples"), "Samples generated.", registry=registry)
         self.tokens = Counter(
@@ -23,6 +23,7 @@ class RolloutMetrics:
         )
         self.version = Gauge(name("policy_version"), "The newest policy's version.", registry=registry)
         self.adapters = Gauge(name("loaded_adapters"), "Adapters on the engine.", registry=registry)
+        self.restarts = Counter(name("engine_restarts"), "Restarts of the engine.", registry=registry)
         self.swap_seconds = Histogram(
             name("adapter_swap_seconds"),
             "Receiving and loading an adapter.",

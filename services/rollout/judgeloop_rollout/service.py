@@ -1,10 +1,9 @@
 """Puts the rollout service together: the server, the engine, and the adapters on it."""
 
 import asyncio
-import logging
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from judgeloop_common.errors import InputError, require_extra
@@ -13,13 +12,12 @@ from judgeloop_common.serving import Server
 from judgeloop_common.v1 import rollout_pb2, rollout_pb2_grpc
 from judgeloop_rollout.adapters import Adapters
 from judgeloop_rollout.engines import Engine
-from judgeloop_rollout.engines.vllm import open_vllm
+from judgeloop_rollout.engines.vllm_launch import open_vllm
 from judgeloop_rollout.grpc_front import RolloutFront
+from judgeloop_rollout.http_front import OpenAiFront
+from judgeloop_rollout.keeper import EngineOpener, Keeper
 from judgeloop_rollout.metrics import RolloutMetrics
-
-log = logging.getLogger(__name__)
-
-EngineOpener = Callable[[RolloutRecipe], AbstractAsyncContextManager[Engine]]
+from judgeloop_rollout.workload import Workload
 
 
 @asynccontextmanager
@@ -38,24 +36,19 @@ ENGINES: dict[str, EngineOpener] = {"embedded": open_embedded, "vllm": open_vllm
 async def serve(
     recipe: RolloutRecipe, announce: Path | None = None, open_engine: EngineOpener | None = None
 ) -> None:
-    """Serve until cancelled, or until the engine dies."""
+    """Serve until cancelled, or until the engine cannot be kept alive."""
     server = Server("rollout", recipe.rollout, rollout_pb2.DESCRIPTOR)
-    front = RolloutFront(recipe, RolloutMetrics(server.registry))
-    rollout_pb2_grpc.add_RolloutServiceServicer_to_server(front, server.grpc)
-    open_engine = open_engine or ENGINES[recipe.rollout.engine]
     with _adapter_folder(recipe.rollout.adapter_dir) as folder:
-        async with (
-            server.listening(announce),
-            open_engine(recipe) as engine,
-            aclosing(Adapters(engine, Path(folder))) as adapters,
-        ):
-            front.attach(engine, adapters)
-            await server.set_ready()
-            log.info("The %s engine serves %s", recipe.rollout.engine, recipe.model.name)
-            try:
-                await engine.died()
-            finally:
-                await server.drain()  # while the engine can still answer
+        adapters = Adapters(Path(folder))
+        workload = Workload(recipe.rollout.batch_size, RolloutMetrics(server.registry), adapters)
+        rollout_pb2_grpc.add_RolloutServiceServicer_to_server(
+            RolloutFront(recipe, workload, adapters), server.grpc
+        )
+        server.app.include_router(OpenAiFront(recipe, workload, adapters).router)
+        async with server.listening(announce):
+            await Keeper(recipe, server, workload, adapters).keep(
+                open_engine or ENGINES[recipe.rollout.engine]
+            )
 
 
 def _adapter_folder(parent: Path | None) -> tempfile.TemporaryDirectory[str]:

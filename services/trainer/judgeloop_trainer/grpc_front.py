@@ -27,7 +27,7 @@ class TrainerFront(TrainerServiceServicer):
             activity=activity,
             compute_seconds=compute,
             idle_seconds=idle,
-            queued_samples=progress.occupancy,
+            queued_samples=progress.traffic.occupancy,
             cost=progress.budget.spent,
         )
 

@@ -43,7 +43,7 @@ class TrainerCollector(Collector):
         )
         yield CounterMetricFamily(f"{_PREFIX}_judge_cost", "What the judge has cost.", progress.budget.spent)
         queued = GaugeMetricFamily(f"{_PREFIX}_queued_samples", "Samples in each stage.", labels=["stage"])
-        for stage, samples in progress.occupancy.items():
+        for stage, samples in progress.traffic.occupancy.items():
             queued.add_metric([stage], samples)
         yield queued
         for key, meaning in _WHOLE_RUN.items():

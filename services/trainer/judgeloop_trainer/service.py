@@ -6,7 +6,8 @@ import signal
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 
-from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_client.judge_pool import JudgePool
+from judgeloop_client.replicas import ReplicaSet, Source
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import Recipe
@@ -16,7 +17,10 @@ from judgeloop_trainer.coordinator.controls import Controls, Interrupted, Stoppe
 from judgeloop_trainer.coordinator.coordinator import Coordinator
 from judgeloop_trainer.coordinator.learner_process import LearnerProcess, open_learner
 from judgeloop_trainer.coordinator.progress import Progress
+from judgeloop_trainer.coordinator.sampling import Sampler
+from judgeloop_trainer.coordinator.scoring import Scorer
 from judgeloop_trainer.coordinator.startup import start
+from judgeloop_trainer.coordinator.watchdog import Watchdog
 from judgeloop_trainer.grpc_front import TrainerFront
 from judgeloop_trainer.metrics import TrainerCollector
 from judgeloop_trainer.run_folder import manifest
@@ -31,13 +35,13 @@ LearnerOpener = Callable[[], AbstractAsyncContextManager[LearnerProcess]]
 
 async def serve(recipe: Recipe, learner_opener: LearnerOpener = open_learner) -> None:
     """Train until the run is finished or stopped. Any other end raises."""
-    judge_url, rollout_url = recipe.judge_address, recipe.rollout.url
-    if not judge_url or not rollout_url:
+    if not (recipe.discovery or (recipe.judge_addresses and recipe.rollout_addresses)):
         raise InputError(
-            "The trainer needs judge.url and rollout.url. `judgeloop run` starts all three services."
+            "The trainer needs judge.url and rollout.url, or a discovery folder. "
+            "`judgeloop run` starts all three services."
         )
     try:
-        await _train(recipe, JudgeRpc(judge_url), RolloutRpc(rollout_url), learner_opener)
+        await _train(recipe, learner_opener)
     except Stopped as stopped:
         if stopped.exit_code:
             raise
@@ -49,7 +53,7 @@ async def serve(recipe: Recipe, learner_opener: LearnerOpener = open_learner) ->
         ) from None
 
 
-async def _train(recipe: Recipe, judge: JudgeRpc, rollout: RolloutRpc, learner_opener: LearnerOpener) -> None:
+async def _train(recipe: Recipe, learner_opener: LearnerOpener) -> None:
     async with AsyncExitStack() as stack:
         manifest.refuse_changes(recipe)
         stack.enter_context(exclusive(recipe.run_dir))
@@ -62,17 +66,30 @@ async def _train(recipe: Recipe, judge: JudgeRpc, rollout: RolloutRpc, learner_o
         trainer_pb2_grpc.add_TrainerServiceServicer_to_server(TrainerFront(progress, controls), server.grpc)
         await stack.enter_async_context(server.listening(recipe.run_dir / "services" / "trainer.json"))
         await server.set_ready()
+        stack.callback(progress.close)
 
-        stack.push_async_callback(judge.close)
-        stack.push_async_callback(rollout.close)
+        scorer, sampler = _connect(recipe, stack)
         learner = await stack.enter_async_context(learner_opener())
+        watchdog = asyncio.create_task(Watchdog(recipe, progress, learner, controls, server).watch())
+        stack.callback(watchdog.cancel)
         stack.push_async_callback(controls.cancel_background)
-        started = await controls.wait(start(recipe, learner, judge, rollout, progress))
+        started = await controls.wait(start(recipe, learner, scorer, sampler, progress))
 
         track = stack.enter_context(open_trackers(recipe))
         progress.step_listeners += [_log_step, lambda metrics: track(metrics["step"], metrics)]
         progress.validation_listeners.append(lambda metrics: track(metrics["step"], {"val": metrics}))
         await Coordinator(started, learner, controls, progress).run()
+
+
+def _connect(recipe: Recipe, stack: AsyncExitStack) -> tuple[Scorer, Sampler]:
+    discovery = [recipe.discovery] if recipe.discovery else []
+    frozen_after = min(recipe.train.outage_seconds / 3, 30)
+    judges = JudgePool([*recipe.judge_addresses, *discovery], frozen_after)
+    sources: list[Source] = [*recipe.rollout_addresses, *discovery]
+    engines = ReplicaSet("rollout", sources, RolloutRpc, RolloutRpc.get_engine, frozen_after)
+    stack.push_async_callback(judges.close)
+    stack.push_async_callback(engines.close)
+    return Scorer(judges, recipe.train.outage_seconds), Sampler(engines, recipe)
 
 
 def _end_on_signals(controls: Controls) -> None:

@@ -62,7 +62,13 @@ class PolicyTokenizer:
         if not any(self._any_control_token.search(message["content"]) for message in messages):
             return None
         as_text = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
-        return list(self._apply_template(messages, {**template_args, **as_text}))
+        ids = list(self._apply_template(messages, {**template_args, **as_text}))
+        if [ids] == self.encode([self.render(messages, template_args)]):  # older releases ignore the argument
+            raise InputError(
+                "the prompt quotes one of the model's control tokens, which this release of transformers "
+                "cannot keep as text. Upgrade transformers, or remove the token."
+            )
+        return ids
 
     def encode(self, rendered: list[str]) -> list[list[int]]:
         # The chat template has already put in any start token.

@@ -3,10 +3,7 @@
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol
-
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
+from typing import Any, NoReturn, Protocol
 
 
 @dataclass(frozen=True)
@@ -19,6 +16,9 @@ class GroupRequest:
     top_p: float
     stop_token_ids: frozenset[int]
 
+    def has_ended(self, token_ids: list[int]) -> bool:
+        return token_ids[-1] in self.stop_token_ids or len(token_ids) == self.max_new_tokens
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -27,10 +27,18 @@ class Sample:
     logprobs: list[float]
 
 
+@dataclass(frozen=True)
+class Head:
+    status: int
+    content_type: str
+
+
 class Engine(Protocol):
     """Raises `InputError` for a request or adapter that is wrong, and `UnavailableError` when it is down."""
 
     context_length: int
+    float32: bool
+    """It is known to compute in float32."""
 
     def generate(self, request: GroupRequest, adapter: str | None) -> AsyncGenerator[Sample]:
         """Each sample as it ends. Closing the generator aborts the rest."""
@@ -41,5 +49,11 @@ class Engine(Protocol):
     async def unload(self, adapter: str) -> None:
         """Forget an adapter that no request uses."""
 
+    def openai(self, route: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Head | bytes]:
+        """The reply to POST /v1/ROUTE: its head, and then its body in pieces."""
+
+    async def progress(self) -> object:
+        """Something that changes while the engine works. Raises if the engine does not answer."""
+
     async def died(self) -> NoReturn:
-        """Raises if the engine ends for good."""
+        """Raises if the engine ends."""

@@ -1,23 +1,27 @@
-"""vLLM as the engine, reached over HTTP only: started here, or attached by URL."""
+"""vLLM as the engine, reached over HTTP only."""
 
 import asyncio
 import json
-import os
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import re
+import shutil
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import aiohttp
 
 from judgeloop_common.errors import InputError, UnavailableError, summarize
-from judgeloop_common.files import read_text
-from judgeloop_common.recipe import RolloutRecipe
-from judgeloop_common.vllm_server import VllmServer, start_vllm
-from judgeloop_rollout.engines import CONFIG_FILE, GroupRequest, Sample
+from judgeloop_common.vllm_server import VllmServer
+from judgeloop_rollout.engines import GroupRequest, Head, Sample, canary
+from judgeloop_rollout.probe import top_logprobs
 
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _ADMIN_SECONDS = 300.0
+_PROGRESS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total.*", re.MULTILINE)
+_ATTACHING = (
+    " An attached server needs --enable-lora, a --max-lora-rank that fits, "
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and rollout.adapter_dir at the same path."
+)
 
 # Sent with every request, because an attached server may fill gaps from generation_config.json.
 _NEUTRAL_SAMPLING = {
@@ -32,11 +36,16 @@ _NEUTRAL_SAMPLING = {
 class VllmEngine:
     context_length: int
 
-    def __init__(self, http: aiohttp.ClientSession, url: str, server: VllmServer | None) -> None:
+    def __init__(
+        self, http: aiohttp.ClientSession, url: str, server: VllmServer | None, float32: bool
+    ) -> None:
+        self.float32 = float32
         self._http = http
         self._url = url
         self._server = server
         self._base_model = ""
+        self._proven_layouts: set[str] = set()
+        self._lost_adapter = asyncio.Event()
 
     async def connect(self, model: str) -> None:
         """Learn what the server holds, and prove that its logprobs are the sampled distribution's."""
@@ -82,34 +91,75 @@ class VllmEngine:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def openai(
+        self, route: str, body: dict[str, Any], adapter: str | None
+    ) -> AsyncGenerator[Head | bytes]:
+        body = body | {"model": adapter or self._base_model}
+        try:
+            async with self._http.post(f"{self._url}/v1/{route}", json=body, timeout=_limit(None)) as reply:
+                yield Head(reply.status, reply.content_type)
+                async for piece in reply.content.iter_any():
+                    yield piece
+        except aiohttp.ClientError as error:
+            raise UnavailableError(f"vLLM does not answer: {summarize(error)}") from None
+
     async def load(self, adapter: str, folder: Path) -> None:
+        layout = canary.layout(folder)
+        if layout not in self._proven_layouts:
+            await self._prove_effect(adapter, folder)
+            self._proven_layouts.add(layout)
+        await self._load(adapter, folder)
+
+    async def unload(self, adapter: str) -> None:
+        with suppress(_NotFoundError):
+            await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": adapter})
+
+    async def progress(self) -> object:
+        return _PROGRESS.findall(await self._request("GET", "/metrics"))
+
+    async def died(self) -> NoReturn:
+        if self._server is not None:
+            await self._server.died()
+        await self._lost_adapter.wait()
+        raise UnavailableError(f"vLLM at {self._url} has lost its adapters, so it must have restarted.")
+
+    async def _prove_effect(self, adapter: str, folder: Path) -> None:
+        """vLLM loads an adapter for layers that it does not know, and ignores it.
+
+        The adapter itself cannot show that while it is near zero, but a loud one of the same shape does.
+        """
+        name, loud = f"{adapter}-canary", folder / "canary"
+        await asyncio.to_thread(canary.write_loud_copy, folder, loud)
+        await self._load(name, loud)
+        try:
+            plain, adapted = [await top_logprobs(self, canary.PROMPTS, each) for each in (None, name)]
+        finally:
+            await self.unload(name)
+            shutil.rmtree(loud)
+        if max(abs(a - b) for a, b in zip(plain, adapted, strict=True)) < canary.LEAST_EFFECT:
+            raise InputError("The adapter has no effect on vLLM: its layers' names are not this model's.")
+
+    async def _load(self, adapter: str, folder: Path) -> None:
         try:
             await self._request(
                 "POST", "/v1/load_lora_adapter", {"lora_name": adapter, "lora_path": str(folder)}
             )
         except _RefusedError as error:
-            advice = (
-                ""
-                if self._server
-                else (
-                    " An attached server needs --enable-lora, a --max-lora-rank that fits, "
-                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and rollout.adapter_dir at the same path."
-                )
-            )
-            raise InputError(f"vLLM did not load the adapter: {error}{advice}") from None
-
-    async def unload(self, adapter: str) -> None:
-        await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": adapter})
-
-    async def died(self) -> NoReturn:
-        if self._server is not None:
-            await self._server.died()
-        while True:  # an attached server is its owner's to watch
-            await asyncio.Future()
+            if self._server and not await self._server.is_healthy():
+                raise
+            raise InputError(
+                f"vLLM did not load the adapter: {error}{'' if self._server else _ATTACHING}"
+            ) from None
 
     async def _complete(self, body: dict[str, Any]) -> tuple[list[int], list[float]]:
         body = body | {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
-        (choice,) = json.loads(await self._request("POST", "/v1/completions", body, timeout=None))["choices"]
+        try:
+            (choice,) = json.loads(await self._request("POST", "/v1/completions", body, timeout=None))[
+                "choices"
+            ]
+        except _NotFoundError:
+            self._lost_adapter.set()
+            raise
         if choice["finish_reason"] not in ("stop", "length"):
             raise UnavailableError(f"vLLM ended a request with `{choice['finish_reason']}`.")
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
@@ -118,9 +168,12 @@ class VllmEngine:
         self, method: str, path: str, body: Any = None, timeout: float | None = _ADMIN_SECONDS
     ) -> str:
         """Without a timeout, the deadline of the gRPC call that is being served applies."""
+        if self._http.closed:
+            raise UnavailableError("vLLM is being restarted.")
         try:
-            limit = aiohttp.ClientTimeout(total=timeout, sock_connect=30)
-            async with self._http.request(method, self._url + path, json=body, timeout=limit) as reply:
+            async with self._http.request(
+                method, self._url + path, json=body, timeout=_limit(timeout)
+            ) as reply:
                 text = await reply.text()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise UnavailableError(f"vLLM at {self._url} does not answer: {summarize(error)}") from None
@@ -129,7 +182,8 @@ class VllmEngine:
         if reply.status == 400:
             raise InputError(f"vLLM refused the request: {text[:500]}")
         if not reply.ok:
-            raise _RefusedError(f"vLLM answered {path} with {reply.status}: {text[:500]}")
+            refusal = _NotFoundError if reply.status == 404 else _RefusedError
+            raise refusal(f"vLLM answered {path} with {reply.status}: {text[:500]}")
         return text
 
 
@@ -137,45 +191,9 @@ class _RefusedError(UnavailableError):
     """An error status, as opposed to no answer."""
 
 
-@asynccontextmanager
-async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
-    config = recipe.rollout.vllm
-    async with AsyncExitStack() as stack:
-        server = None
-        if config.url:
-            url, key = config.url.rstrip("/").removesuffix("/v1"), os.environ.get(config.api_key_env)
-        else:
-            if config.max_model_len is None and recipe.data is not None:
-                longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
-                config = config.model_copy(update={"max_model_len": longest})
-            env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-            server = await stack.enter_async_context(
-                start_vllm(config, recipe.model.name, _flags(recipe), env)
-            )
-            url, key = server.url, server.api_key
-        http = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            # vLLM drops an idle connection after 5 s, and a request that raced it would be lost.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        )
-        engine = VllmEngine(await stack.enter_async_context(http), url, server)
-        await engine.connect(recipe.model.name)
-        yield engine
+class _NotFoundError(_RefusedError):
+    pass
 
 
-def _flags(recipe: RolloutRecipe) -> list[str]:
-    model = recipe.model
-    rank = model.lora.rank
-    if model.adapter:
-        rank = json.loads(read_text(model.adapter / CONFIG_FILE, "adapter's settings"))["r"]
-    flags = ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching", "--enable-lora"]
-    flags += ["--max-lora-rank", str(next((size for size in _RANKS if size >= rank), rank))]
-    flags += ["--max-loras", str(recipe.train.max_staleness + 2)]
-    flags += ["--max-num-seqs", str(recipe.rollout.batch_size)]
-    if model.dtype != "auto":
-        flags += ["--dtype", model.dtype]
-    if model.tokenizer:
-        flags += ["--tokenizer", model.tokenizer]
-    if model.trust_remote_code:
-        flags += ["--trust-remote-code"]
-    return flags
+def _limit(seconds: float | None) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=seconds, sock_connect=30)

@@ -88,14 +88,14 @@ class Admission:
         if log.committed:
             for entry in log.committed["groups"]:
                 group = log.groups[entry["group"]]
-                step.journeys[group.slot] = Journey(self._pipeline.occupancy)
+                step.journeys[group.slot] = Journey(self._pipeline.traffic)
                 step.arrivals.put_nowait((group.slot, group))
             return
         order = Order(log, train.group_size, self._recipe.rollout.temperature, version)
         logged = {group.slot: group for group in log.groups.values()}  # a replacement overwrites the filtered
         for slot in range(train.prompts_per_step):
             if first := logged.get(slot) or self._next_group(log, slot):
-                step.journeys[slot] = Journey(self._pipeline.occupancy)
+                step.journeys[slot] = Journey(self._pipeline.traffic)
                 self._controls.spawn(self._fill(step, first, order))
 
     async def _fill(self, step: Step, first: Group, order: Order) -> None:
@@ -111,7 +111,11 @@ class Admission:
         step.arrivals.put_nowait((slot, group))
 
     def _is_filtered(self, group: Group) -> bool:
-        rewards = [sample.reward for sample in group.samples.values()]
+        """A group that the judge failed on stays, so that the failure counts and a resume can mend it."""
+        samples = group.samples.values()
+        if any(sample.verdict and sample.verdict.status == "failed" for sample in samples):
+            return False
+        rewards = [sample.reward for sample in samples]
         return self._recipe.algorithm.dynamic_sampling and is_flat(rewards)
 
     def _refuse_endless_filtering(self, step: Step) -> None:

@@ -84,9 +84,9 @@ class Controls:
             with self._ledger.during("pause"):
                 await self._changed.wait()
 
-    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
+    async def wait(self, work: Coroutine[Any, Any, T] | asyncio.Task[T]) -> T:
         """Await `work`, which does not use the learner, as one long safe point."""
-        task = self.spawn(work)
+        task = work if isinstance(work, asyncio.Task) else self.spawn(work)
         task.add_done_callback(lambda _: self._changed.set())
         while True:
             await self.safe_point()

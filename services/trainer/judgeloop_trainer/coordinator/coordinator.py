@@ -9,6 +9,7 @@ Each part has one job, and none refers back to the coordinator:
 - `Progress` is what the fronts report.
 """
 
+import asyncio
 import logging
 import time
 from pathlib import Path
@@ -19,11 +20,13 @@ from judgeloop_trainer.coordinator.admission import Admission, RowStream, Step
 from judgeloop_trainer.coordinator.controls import Controls, Stopped
 from judgeloop_trainer.coordinator.learner_process import LearnerProcess
 from judgeloop_trainer.coordinator.measures import Laps, step_metrics
+from judgeloop_trainer.coordinator.probe import Prober
 from judgeloop_trainer.coordinator.progress import Progress
 from judgeloop_trainer.coordinator.startup import Started
 from judgeloop_trainer.coordinator.training import StepResult, StepTrainer
 from judgeloop_trainer.coordinator.validation import validate
 from judgeloop_trainer.run_folder.checkpoints import RunPosition, folder_written_atomically
+from judgeloop_trainer.run_folder.folder import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class Coordinator:
         self._rows = RowStream(started.train, recipe, started.rows_drawn)
         steps = range(progress.step + 1, progress.total_steps + 1)
         self._admission = Admission(started.pipeline, self._rows, self._folder, controls, steps)
+        self._prober = Prober(recipe, started.pipeline.tokenizer)
         self._laps = Laps(self._ledger)
         self._saved_at = time.monotonic()
         controls.save = self._save
@@ -61,16 +65,15 @@ class Coordinator:
 
     async def _train(self) -> None:
         progress = self._progress
-        await self._publish()
-        await self._validate_and_save()
+        await self._advance()
         while step := self._admission.take(progress.step + 1):
             rate = schedule.learning_rate(step.number, progress.total_steps, self._config)
             if step.log.committed:  # the schedule may have been stretched since
                 rate = step.log.committed["metrics"]["learning_rate"]
             self._commit(step, await self._trainer.train(step, rate))
-            await self._publish()
-            await self._validate_and_save()
-        await self._validate_and_save(last=True)
+            await self._advance()
+        await self._finish_validation(self._start_validation(due=True))
+        await self._save()
         with folder_written_atomically(self._folder.path / "adapter") as folder:
             await self._learner.save_adapter(folder)
             self._started.pipeline.tokenizer.save(folder)
@@ -84,26 +87,38 @@ class Coordinator:
         self._progress.add_step(step.log.committed["metrics"])
         self._trainer.weights_moved = False
 
+    async def _advance(self) -> None:
+        """What follows each new version: publish it, admit the steps that it allows, validate, save."""
+        step, config = self._progress.step, self._config
+        await self._publish()
+        validation = self._start_validation(due=step == 0 or _divides(config.val_every, step))
+        await asyncio.sleep(0)  # the learner waits for the validation, so its groups go first
+        self._admission.version_made(step)
+        await self._finish_validation(validation)
+        overdue = time.monotonic() - self._saved_at >= config.save_minutes * 60
+        if step and (overdue or _divides(config.save_every, step) or step == self._folder.best_step()):
+            await self._save()
+
     async def _publish(self) -> None:
         """The learner waits only for the export. The upload overlaps with its next step."""
         self._ledger.switch("publishing")
-        version, sampler = self._progress.step, self._started.pipeline.sampler
-        sampler.offer(version, await self._learner.export())
-        self._controls.spawn(sampler.publish(version))
-        self._admission.version_made(version)
+        sampler = self._started.pipeline.sampler
+        sampler.offer(
+            self._progress.step, await self._learner.export(), await self._prober.measure(self._learner)
+        )
+        self._controls.spawn(sampler.publish())
 
-    async def _validate_and_save(self, *, last: bool = False) -> None:
-        step, config, data = self._progress.step, self._config, self._started.val
-        due = last or step == 0 or (config.val_every and step % config.val_every == 0)
-        if data and due and step not in self._folder.validations:
+    def _start_validation(self, *, due: bool) -> asyncio.Task[Metrics] | None:
+        step, data = self._progress.step, self._started.val
+        if not (due and data) or step in self._folder.validations:
+            return None
+        return self._controls.spawn(validate(data, step, self._started.pipeline, self._folder))
+
+    async def _finish_validation(self, validation: asyncio.Task[Metrics] | None) -> None:
+        if validation:
             self._ledger.switch("validation")
-            metrics = await self._controls.wait(validate(data, step, self._started.pipeline, self._folder))
-            self._progress.add_validation(metrics)
+            self._progress.add_validation(await self._controls.wait(validation))
         self._ledger.switch("checkpoint")
-        due = step and config.save_every and step % config.save_every == 0
-        overdue = step and time.monotonic() - self._saved_at >= config.save_minutes * 60
-        if last or due or overdue or step == self._folder.best_step():
-            await self._save()
 
     async def _save(self) -> tuple[int, Path]:
         step, checkpoints = self._progress.step, self._folder.checkpoints
@@ -142,3 +157,7 @@ class Coordinator:
         rows = {fate: sum(m[f"groups_{fate}"] for m in steps) for fate in ("trained", "filtered", "masked")}
         rows |= {"remainder": self._rows.remainder, "overlong": self._started.train.overlong}
         self._folder.write_summary(self._progress.summary(rows=rows, reason=reason))
+
+
+def _divides(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0

@@ -1,16 +1,25 @@
 """Where a group's time went, so that a wait for it can be charged to its causes."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 STAGES = ("publishing", "rollout", "judge")
+
+
+class Traffic:
+    """All samples that are on their way."""
+
+    def __init__(self) -> None:
+        self.occupancy = dict.fromkeys(STAGES, 0)
+        self.advances = 0
+        """How often a sample has been generated or judged. Being sent again is no advance."""
 
 
 class Journey:
     """Follows the samples of one place in a step through the stages, over any replacements."""
 
-    def __init__(self, occupancy: Counter[str]) -> None:
-        self._occupancy = occupancy
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._stage: dict[int, tuple[str, float]] = {}
         self._seconds: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._last = 0
@@ -18,14 +27,15 @@ class Journey:
     def move(self, samples: list[int], stage: str | None) -> None:
         """The samples enter `stage`, or with None have arrived."""
         now = time.monotonic()
+        self._traffic.advances += stage in ("judge", None)
         for sample in samples:
             if sample in self._stage:
                 left, since = self._stage.pop(sample)
                 self._seconds[sample][left] += now - since
-                self._occupancy[left] -= 1
+                self._traffic.occupancy[left] -= 1
             if stage:
                 self._stage[sample] = (stage, now)
-                self._occupancy[stage] += 1
+                self._traffic.occupancy[stage] += 1
             self._last = sample
 
     def stage_seconds(self) -> dict[str, float]:

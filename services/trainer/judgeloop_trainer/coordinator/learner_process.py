@@ -1,10 +1,12 @@
 """The coordinator's handle on the learner's process."""
 
 import asyncio
+import os
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import fields
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,7 +21,9 @@ from judgeloop_trainer.learner.messages import (
     Logprobs,
     LossSettings,
     PolicySettings,
+    ProbeResult,
     Round,
+    Tokens,
     Update,
 )
 
@@ -30,6 +34,9 @@ class LearnerProcess:
     def __init__(self, process: asyncio.subprocess.Process, connection: Connection) -> None:
         self._process = process
         self._connection = connection
+        self._aborted: UnavailableError | None = None
+        self.calls = 0
+        self.busy = False
 
     async def start(self, settings: LearnerSettings) -> str | None:
         """Load the model. Returns why it cannot share prompts, if it cannot."""
@@ -48,6 +55,9 @@ class LearnerProcess:
     async def export(self) -> Adapter:
         return cast(Adapter, await self._call("export"))
 
+    async def probe(self, tokens: Tokens, prefix_lengths: list[int]) -> ProbeResult:
+        return cast(ProbeResult, await self._call("probe", tokens, prefix_lengths))
+
     async def save_adapter(self, folder: Path) -> None:
         await self._call("save_adapter", folder)
 
@@ -57,15 +67,27 @@ class LearnerProcess:
     async def load(self, folder: Path) -> None:
         await self._call("load", folder)
 
+    async def abort(self, reason: UnavailableError) -> None:
+        """Have a stalled learner dump its stacks, and kill it. Calls then raise `reason`."""
+        self._aborted = reason
+        with suppress(ProcessLookupError):
+            self._process.send_signal(signal.SIGUSR2)
+            await asyncio.sleep(1)
+            os.killpg(self._process.pid, signal.SIGKILL)
+
     async def _call(self, method: str, *arguments: Any) -> Any:
         def exchange() -> Any:
             self._connection.send((method, arguments))
             return self._connection.recv()
 
+        self.calls, self.busy = self.calls + 1, True
         try:
             reply = await asyncio.to_thread(exchange)
         except (EOFError, OSError):
-            raise UnavailableError(f"The learner {describe_exit(await exit_code(self._process))}.") from None
+            died = UnavailableError(f"The learner {describe_exit(await exit_code(self._process))}.")
+            raise self._aborted or died from None
+        finally:
+            self.busy = False
         if isinstance(reply, Exception):
             raise reply
         return reply

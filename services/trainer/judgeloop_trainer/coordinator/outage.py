@@ -24,21 +24,24 @@ class Outage:
     def __init__(self, service: str, limit_seconds: float) -> None:
         self._service = service
         self._limit = limit_seconds
-        self._since: float | None = None
+        self._seconds = 0.0
+        self._last_failure: float | None = None
         self._reported = -float("inf")
 
     def end(self) -> None:
-        self._since = None
+        self._seconds, self._last_failure = 0.0, None
 
     async def endure(self, reason: str, attempt: int) -> None:
         """Sleep before the next attempt, or raise if the service has been away for too long."""
-        if reason.endswith(STARTING):  # alive and loading its model, under a time limit of its own
-            self.end()
+        now = time.monotonic()
+        # The clock rests while the service loads its model, which the watchdog limits.
+        loading = reason.endswith(STARTING)
+        self._seconds += 0 if loading else now - (self._last_failure or now)
+        self._last_failure = now
+        if loading:
             await asyncio.sleep(0.25)
             return
-        now = time.monotonic()
-        self._since = self._since or now
-        if now - self._since > self._limit:
+        if self._seconds > self._limit:
             raise UnavailableError(
                 f"The {self._service} has done no work for {self._limit:g} s (train.outage_seconds): {reason}"
             )

@@ -3,21 +3,22 @@
 import asyncio
 import hashlib
 import json
-from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.logs import trace
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2, rollout_pb2
 from judgeloop_trainer.coordinator.budget import Budget
-from judgeloop_trainer.coordinator.journey import Journey
-from judgeloop_trainer.coordinator.sampling import Sampler
+from judgeloop_trainer.coordinator.journey import Journey, Traffic
+from judgeloop_trainer.coordinator.sampling import Arrival, Sampler
 from judgeloop_trainer.coordinator.scoring import Scorer
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 from judgeloop_trainer.samples import Group, Sample, Verdict, usage_from_proto
@@ -47,7 +48,7 @@ class Pipeline:
     sampler: Sampler
     scorer: Scorer
     budget: Budget
-    occupancy: Counter[str]
+    traffic: Traffic
 
     def __post_init__(self) -> None:
         self.turn: AbstractAsyncContextManager[Any] = nullcontext()
@@ -72,6 +73,15 @@ class Pipeline:
             )
         )
 
+    def recall(self, logs: Iterable[RolloutLog]) -> None:
+        """Give the scorer requests that were answered before this start."""
+        for group in (group for log in logs for group in log.groups.values()):
+            scored = [s for s in group.in_order() if s.verdict and s.verdict.status == "scored"]
+            if scored and (task := self.scorer.tasks.get(group.task)):
+                asked = [sample for sample in scored if sample.verdict and sample.verdict.usage]
+                samples = scored if task.needs_group else (asked or scored)[:1]
+                self.scorer.remember(_score_request(group, samples), asked_model=bool(asked))
+
     async def complete(self, group: Group, order: Order, journey: Journey) -> None:
         """Generate and judge whatever the log lacks of this group."""
         together = self.scorer.tasks[group.task].needs_group
@@ -81,39 +91,39 @@ class Pipeline:
                 if any(sample.verdict is None for sample in samples):
                     judging.create_task(self._judge(group, samples, order.log, journey))
 
+            def arrived(reply: rollout_pb2.GenerateResponse) -> None:
+                if reply.index not in group.samples:
+                    sample = order.log.add_sample(group, self._to_sample(group, reply))
+                    trace(_sample_id(group, sample.index), "logged", log=order.log.path.name)
+                    if not together:
+                        judge([sample])
+
             if not together:
                 for sample in group.in_order():
                     judge([sample])
-            async with aclosing(self._generate(group, order, journey)) as new_samples:
-                async for sample in new_samples:
-                    if not together:
-                        judge([sample])
+            await self._generate(group, order, journey, arrived)
             if together:
                 judge(group.in_order())
 
-    async def _generate(self, group: Group, order: Order, journey: Journey) -> AsyncGenerator[Sample]:
-        missing = [index for index in range(order.samples) if index not in group.samples]
-        if not missing:
+    async def _generate(self, group: Group, order: Order, journey: Journey, arrived: Arrival) -> None:
+        def missing() -> list[int]:
+            return [index for index in range(order.samples) if index not in group.samples]
+
+        if not missing():
             return
-        journey.move(missing, "publishing")
-        await self.sampler.publish(order.min_version)
-        journey.move(missing, "rollout")
         request = rollout_pb2.GenerateRequest(
             prompt_ids=group.prompt_ids.tolist(),
             max_new_tokens=self.recipe.rollout.max_new_tokens,
             temperature=order.temperature,
             top_p=self.recipe.rollout.top_p,
             stop_token_ids=self.tokenizer.stop_token_ids,
+            min_policy=rollout_pb2.Policy(version=order.min_version),
         )
         # Rounding depends on the batch, so to repeat exactly a group that was cut short is sampled whole.
-        wanted = range(order.samples) if self.recipe.train.deterministic else missing
-        seeds = {
-            index: sample_seed(self.recipe.train.seed, group.epoch, group.row, index) for index in wanted
-        }
-        async with aclosing(self.sampler.generate(request, seeds, order.min_version)) as replies:
-            async for reply in replies:
-                if reply.index not in group.samples:
-                    yield order.log.add_sample(group, self._to_sample(group, reply))
+        indices = range(order.samples) if self.recipe.train.deterministic else missing()
+        seed = partial(sample_seed, self.recipe.train.seed, group.epoch, group.row)
+        wanted = {index: (seed(index), _sample_id(group, index)) for index in indices}
+        await self.sampler.generate(request, wanted, arrived, lambda stage: journey.move(missing(), stage))
 
     def _to_sample(self, group: Group, reply: rollout_pb2.GenerateResponse) -> Sample:
         tokens = list(reply.token_ids)
@@ -154,10 +164,14 @@ def sample_seed(seed: int, epoch: int, row: int, sample: int, turn: int = 0) -> 
     return int.from_bytes(digest) >> 1
 
 
+def _sample_id(group: Group, index: int) -> str:
+    return f"{'val' if group.epoch == VALIDATION_EPOCH else 'train'}-{group.id}-{index}"
+
+
 def _score_request(group: Group, samples: list[Sample]) -> judge_pb2.ScoreRequest:
     responses = [
         judge_pb2.Response(
-            id=f"{'val' if group.epoch == VALIDATION_EPOCH else 'train'}-{group.id}-{sample.index}",
+            id=_sample_id(group, sample.index),
             text=sample.text,
             tokens=len(sample.tokens),
             truncated=sample.truncated,

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from judgeloop_common.ledger import Ledger
 from judgeloop_trainer.coordinator.budget import Budget
-from judgeloop_trainer.coordinator.journey import STAGES
+from judgeloop_trainer.coordinator.journey import STAGES, Traffic
 from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
 
 IDLE_CAUSES = (*STAGES, "replay", "checkpoint", "validation", "pause")
@@ -21,7 +20,7 @@ class Progress:
         self.step = 0
         self.total_steps = 0
         self.ledger = Ledger("judgeloop_trainer_learner", IDLE_CAUSES)
-        self.occupancy = Counter(dict.fromkeys(STAGES, 0))
+        self.traffic = Traffic()
         self.budget = Budget(max_cost, folder.cost())
         self.step_listeners: list[Callable[[Metrics], object]] = []
         self.validation_listeners: list[Callable[[Metrics], object]] = []
@@ -45,6 +44,11 @@ class Progress:
     def set_state(self, state: str) -> None:
         self.state = state
         self._notify()
+
+    def close(self) -> None:
+        """Let those who watch go, also when the run never began."""
+        if self.state in ("starting", "running"):
+            self.set_state("failed")
 
     async def watch(self, after_step: int) -> AsyncIterator[Metrics]:
         while True:

@@ -1,12 +1,14 @@
-"""Keeps the rollout service on the learner's newest version, and gets samples from it."""
+"""Keeps the rollout replicas on the learner's newest version, and gets samples from them."""
 
 import asyncio
 import itertools
-import logging
 import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
+from judgeloop_client.replicas import Replica, ReplicaSet, least_loaded
 from judgeloop_client.rollout_rpc import MissingPolicyError, RolloutRpc
 from judgeloop_common.errors import UnavailableError
 from judgeloop_common.recipe import Recipe
@@ -14,65 +16,113 @@ from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_trainer.coordinator.outage import Outage
 from judgeloop_trainer.learner.messages import Adapter
 
-log = logging.getLogger(__name__)
+PROBE_EVERY = 10
+"""A replica is probed with the first version that it gets, and then with one in so many."""
+
+Arrival = Callable[[pb.GenerateResponse], None]
+Engine = Replica[RolloutRpc, pb.GetEngineResponse]
+
+
+@dataclass
+class _Holding:
+    version: int = -1
+    probed: int = -PROBE_EVERY
+    sending: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Sampler:
-    def __init__(self, rollout: RolloutRpc, recipe: Recipe) -> None:
-        self._rollout = rollout
-        self._recipe = recipe
+    def __init__(self, engines: ReplicaSet[RolloutRpc, pb.GetEngineResponse], recipe: Recipe) -> None:
+        self._engines = engines
         self._outage = Outage("rollout service", recipe.train.outage_seconds)
         self._lineage = uuid.uuid4().hex
-        self._newest: tuple[int, Adapter] | None = None
-        self._loaded = -1
-        self._sending = asyncio.Lock()
+        self._newest: tuple[int, Adapter, pb.Probe] | None = None
+        self._holdings: WeakKeyDictionary[Engine, _Holding] = WeakKeyDictionary()
 
     async def connect(self) -> None:
-        engine = await self._outage.retry(self._rollout.get_engine)
+        async def find_one() -> None:
+            await self._engines.look()
+            self._pick()
+
+        await self._outage.retry(find_one)
         self._outage.end()
-        if engine.model != self._recipe.model.name:
-            log.warning(
-                "The rollout service has %s, and the learner %s.", engine.model, self._recipe.model.name
-            )
 
-    def offer(self, version: int, adapter: Adapter) -> None:
-        self._newest = (version, adapter)
+    def offer(self, version: int, adapter: Adapter, probe: pb.Probe) -> None:
+        self._newest = (version, adapter, probe)
 
-    async def publish(self, version: int) -> None:
-        """Return once the service holds `version`, which has been offered, or a later one."""
-        if self._loaded >= version:
-            return
-        async with self._sending:
-            if self._loaded < version:
-                await self._outage.retry(self._send_newest)
+    async def publish(self) -> None:
+        """Send the newest version ahead of need. A replica that misses it gets it with its next group."""
+
+        async def send(engine: Engine, version: int) -> None:
+            with suppress(UnavailableError):
+                async with engine.working(0):
+                    await self._bring_up_to(engine, version)
+
+        assert self._newest
+        async with asyncio.TaskGroup() as sending:
+            for engine in self._engines.up:
+                sending.create_task(send(engine, self._newest[0]))
 
     async def generate(
-        self, request: pb.GenerateRequest, seeds: dict[int, int], version: int
-    ) -> AsyncGenerator[pb.GenerateResponse]:
-        """A sample for each index in `seeds`, from `version` or later. A retry asks only for the missing."""
-        missing, attempts = dict(seeds), itertools.count()
-        request.min_policy.lineage, request.min_policy.version = self._lineage, version
+        self,
+        request: pb.GenerateRequest,
+        wanted: dict[int, tuple[int, str]],
+        arrived: Arrival,
+        enter: Callable[[str], None],
+    ) -> None:
+        """A sample for each index in `wanted`, which gives its seed and id. `enter` is told the stage.
+
+        The group goes to one replica, for its prefix cache. A retry asks only for what is missing.
+        """
+        missing, attempts = dict(wanted), itertools.count()
+        request.min_policy.lineage = self._lineage
         while missing:
-            await self.publish(version)
-            indices = list(missing)
-            request.seeds[:] = missing.values()
             try:
-                async with aclosing(
-                    self._rollout.generate(request, self._recipe.rollout.timeout_seconds)
-                ) as stream:
-                    async for sample in stream:
-                        self._outage.end()
-                        sample.index = indices[sample.index]
-                        del missing[sample.index]
-                        yield sample
+                engine = self._pick()
+                async with engine.working(len(missing)):
+                    enter("publishing")
+                    await self._bring_up_to(engine, request.min_policy.version)
+                    enter("rollout")
+                    await self._stream(engine, request, missing, arrived)
             except UnavailableError as error:
-                if isinstance(error, MissingPolicyError):
-                    self._loaded = -1
+                enter("rollout")
                 await self._outage.endure(str(error), next(attempts))
 
-    async def _send_newest(self) -> None:
-        assert self._newest
-        version, adapter = self._newest
-        policy = pb.Policy(lineage=self._lineage, version=version)
-        await self._rollout.load_policy(policy, adapter.config_json, adapter.weights)
-        self._loaded = version
+    async def _stream(
+        self,
+        engine: Engine,
+        request: pb.GenerateRequest,
+        missing: dict[int, tuple[int, str]],
+        arrived: Arrival,
+    ) -> None:
+        indices = list(missing)
+        request.seeds[:], request.sample_ids[:] = zip(*missing.values(), strict=True)
+        try:
+            async with aclosing(engine.client.generate(request)) as stream:
+                async for sample in stream:
+                    self._outage.end()
+                    sample.index = indices[sample.index]
+                    del missing[sample.index]
+                    arrived(sample)
+        except MissingPolicyError:
+            self._holdings.pop(engine, None)  # it has restarted
+            raise
+
+    def _pick(self) -> Engine:
+        if not self._engines.up:
+            raise self._engines.why_none("No rollout service answers.")
+        return least_loaded(self._engines.up)
+
+    async def _bring_up_to(self, engine: Engine, needed: int) -> None:
+        holding = self._holdings.setdefault(engine, _Holding())
+        if holding.version >= needed:
+            return
+        async with holding.sending:
+            if holding.version < needed:
+                assert self._newest
+                version, adapter, probe = self._newest
+                due = version - holding.probed >= PROBE_EVERY
+                policy = pb.Policy(lineage=self._lineage, version=version)
+                await engine.client.load_policy(
+                    policy, adapter.config_json, adapter.weights, probe if due else None
+                )
+                holding.version, holding.probed = version, version if due else holding.probed

@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_client.judge_pool import JudgePool
 from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_trainer.coordinator.outage import Outage
 
@@ -17,7 +18,7 @@ Charge = Callable[[pb.Usage], object]
 
 
 class Scorer:
-    def __init__(self, judge: JudgeRpc, outage_seconds: float) -> None:
+    def __init__(self, judge: JudgePool, outage_seconds: float) -> None:
         self.tasks: dict[str, pb.TaskInfo] = {}
         self._judge = judge
         self._outage_seconds = outage_seconds
@@ -25,8 +26,20 @@ class Scorer:
         self._known_good: dict[str, pb.ScoreRequest] = {}
         self._probes: dict[str, asyncio.Task[bool]] = {}
 
-    async def connect(self) -> None:
-        self.tasks = await Outage("judge", self._outage_seconds).retry(self._judge.list_tasks)
+    async def connect(self, wanted: Collection[str | None] = ()) -> None:
+        """Wait until the `wanted` tasks are served, which may take a judge for each."""
+
+        async def list_tasks() -> None:
+            self.tasks = await self._judge.list_tasks()
+            try:
+                for name in wanted:
+                    resolve_task(name, self.tasks)
+            except InputError as error:
+                if name and not self._judge.replicas.is_complete:
+                    raise self._judge.replicas.why_none(str(error)) from None
+                raise
+
+        await Outage("judge", self._outage_seconds).retry(list_tasks)
 
     async def score(self, request: pb.ScoreRequest, charge: Charge = lambda _: None) -> list[pb.Verdict]:
         """Holds the request through an outage, and raises when that lasts too long or cannot end.
@@ -41,9 +54,7 @@ class Scorer:
             failure = _first_failure(verdicts)
             if failure is None:
                 outage.end()
-                # A verdict that the rules alone decided would prove nothing about the judge's model.
-                if request.task not in self._known_good or any(v.usage.calls for v in verdicts):
-                    self._known_good[request.task] = request
+                self.remember(request, asked_model=any(verdict.usage.calls for verdict in verdicts))
                 return verdicts
             if failure.failure == pb.FAILURE_NO_VERDICT and await self._is_healthy(request.task, charge):
                 outage.end()
@@ -55,6 +66,15 @@ class Scorer:
             if failure.failure == pb.FAILURE_PERMANENT:
                 raise InputError(f"The judge cannot score the task `{request.task}`: {failure.reason}")
             await outage.endure(failure.reason, next(attempts))
+
+    def remember(self, request: pb.ScoreRequest, *, asked_model: bool) -> None:
+        """Keep a request that was answered, to tell a bad response from a bad judge by later on.
+
+        After a resume the only request left may be a bad one, so the caller must supply a good one.
+        """
+        # A verdict that the rules alone decided would prove nothing about the judge's model.
+        if asked_model or request.task not in self._known_good:
+            self._known_good[request.task] = request
 
     async def _ask(self, request: pb.ScoreRequest) -> list[pb.Verdict]:
         try:

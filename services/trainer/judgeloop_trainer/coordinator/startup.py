@@ -5,8 +5,6 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from judgeloop_client.judge_rpc import JudgeRpc
-from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.routing import resolve_task
 from judgeloop_trainer import schedule
@@ -34,16 +32,14 @@ class Started:
 
 
 async def start(
-    recipe: Recipe, learner: LearnerProcess, judge: JudgeRpc, rollout: RolloutRpc, progress: Progress
+    recipe: Recipe, learner: LearnerProcess, scorer: Scorer, sampler: Sampler, progress: Progress
 ) -> Started:
     """Leaves the learner and `progress` at the last checkpoint, and the start recorded in the manifest."""
     folder = progress.folder
-    sampler, scorer = Sampler(rollout, recipe), Scorer(judge, recipe.train.outage_seconds)
     async with asyncio.TaskGroup() as tasks:
         loading = tasks.create_task(asyncio.to_thread(_load_data, recipe))
-        obstacle = tasks.create_task(learner.start(learner_settings(recipe)))
-        tasks.create_task(sampler.connect())
-        tasks.create_task(scorer.connect())
+        services = [tasks.create_task(sampler.connect()), tasks.create_task(scorer.connect())]
+        obstacle = tasks.create_task(_start_learner(recipe, learner, services))
     tokenizer, train, val = loading.result()
     if obstacle.result():
         log.warning(
@@ -53,11 +49,11 @@ async def start(
 
     saved = folder.checkpoints.latest()
     position = saved or RunPosition()
-    progress.step, progress.total_steps = (
-        position.step,
-        schedule.total_steps(train.epoch_length, recipe.train),
-    )
-    used = {resolve_task(name, scorer.tasks) for name in train.tasks | (val.tasks if val else set())}
+    progress.step = position.step
+    progress.total_steps = schedule.total_steps(train.epoch_length, recipe.train)
+    named = train.tasks | (val.tasks if val else set())
+    await scorer.connect(named)
+    used = {resolve_task(name, scorer.tasks) for name in named}
     manifest.record_start(
         recipe,
         data={"train": train.digest, "val": val.digest if val else None},
@@ -69,10 +65,20 @@ async def start(
         await learner.load(folder.checkpoints.path(saved.step))
     if saved or folder.steps:
         replayed = max(len(folder.steps) - position.step, 0)
-        log.info("Resuming from step %d, with %d steps to replay from the log", position.step, replayed)
-    logged = [group + 1 for step_log in folder.logs_after(position.step) for group in step_log.groups]
-    pipeline = Pipeline(recipe, tokenizer, sampler, scorer, progress.budget, progress.occupancy)
-    return Started(pipeline, train, val, rows_drawn=max([position.rows_drawn, *logged]))
+        message = f"Resuming from step {position.step}, with {replayed} steps to replay from the log"
+        log.info(message, extra={"fields": {"resuming": True}})
+    pipeline = Pipeline(recipe, tokenizer, sampler, scorer, progress.budget, progress.traffic)
+    pipeline.recall(folder.latest_logs())
+    return Started(pipeline, train, val, folder.rows_drawn(position))
+
+
+async def _start_learner(
+    recipe: Recipe, learner: LearnerProcess, services: list[asyncio.Task[None]]
+) -> str | None:
+    if recipe.train.gpu_memory_share < 1:
+        # vLLM sizes its cache by the memory that goes while it starts, whoever takes it.
+        await asyncio.wait(services)
+    return await learner.start(learner_settings(recipe))
 
 
 def _load_data(recipe: Recipe) -> "tuple[PolicyTokenizer, Dataset, Dataset | None]":

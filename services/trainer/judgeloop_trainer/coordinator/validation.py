@@ -33,7 +33,7 @@ async def validate(data: "Dataset", version: int, pipeline: Pipeline, folder: Ru
                 log, data[row], id=row, slot=row, epoch=VALIDATION_EPOCH
             )
             async with pipeline.turn:
-                await pipeline.complete(group, order, Journey(pipeline.occupancy))
+                await pipeline.complete(group, order, Journey(pipeline.traffic))
 
     async with asyncio.TaskGroup() as workers:
         for _ in range(min(len(data), _GROUPS_AT_ONCE)):

@@ -1,5 +1,6 @@
 """The learner's process: answers calls on the socket whose descriptor is its argument."""
 
+import faulthandler
 import signal
 import sys
 import traceback
@@ -13,6 +14,7 @@ def answer_calls(connection: Connection) -> None:
     # A scheduler signals every process of a job. This one must live on to write the checkpoint.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
+    faulthandler.register(signal.SIGUSR2)  # how the watchdog learns where a stalled learner is
     import torch
 
     from judgeloop_trainer.learner.learner import Learner

@@ -10,8 +10,18 @@ import torch
 from torch import Tensor
 
 from judgeloop_trainer.learner.losses import LossInputs, token_losses
-from judgeloop_trainer.learner.messages import Adapter, LearnerSettings, Logprobs, Round, Update
-from judgeloop_trainer.learner.packing import PackedRow
+from judgeloop_trainer.learner.messages import (
+    Adapter,
+    Bundle,
+    Completion,
+    LearnerSettings,
+    Logprobs,
+    ProbeResult,
+    Round,
+    Tokens,
+    Update,
+)
+from judgeloop_trainer.learner.packing import PackedRow, pack
 from judgeloop_trainer.learner.policy import Policy
 
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -79,6 +89,12 @@ class Learner:
     def export(self) -> Adapter:
         """The adapter for an engine, which would cast it to the model's format anyway."""
         return self.policy.lora.export(self.policy.model.dtype)
+
+    @torch.no_grad()
+    def probe(self, tokens: Tokens, prefix_lengths: list[int]) -> ProbeResult:
+        row = pack([Bundle(tokens, [Completion(tokens[:1], np.zeros(1, np.float32), 0)])], self.policy.device)
+        top = self.policy.top_logprobs(row, [length - 1 for length in prefix_lengths])
+        return ProbeResult(top.tolist(), float32=self.policy.model.dtype == torch.float32)
 
     def save_adapter(self, folder: Path) -> None:
         self.policy.lora.save(folder)

@@ -10,10 +10,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from judgeloop_common.pretrained import lora_layers
 from judgeloop_trainer.learner.messages import Adapter, PolicySettings
-
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 class Lora:
@@ -27,6 +26,8 @@ class Lora:
             self._peft = peft.get_peft_model(model, config).eval()  # dropout would bias the ratio
         except ValueError as error:
             raise InputError(f"Cannot put the adapter on {settings.model}: {summarize(error)}") from None
+        if getattr(self._peft.peft_config["default"], "target_parameters", None):
+            raise InputError("model.adapter: the engines cannot serve an adapter on fused experts.")
         for module in model.modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.cast_input_dtype_enabled = False  # autocast would only cast it back
@@ -61,23 +62,12 @@ class Lora:
 
 
 def _new_config(model: Any, settings: PolicySettings) -> peft.LoraConfig:
-    head = model.get_output_embeddings()
-    layers = {
-        name.rpartition(".")[2]: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
-    }
-    for name in settings.target_modules or ():
-        if name not in layers:
-            raise InputError(
-                f"model.lora.target_modules: {settings.model} has no linear layer `{name}`. "
-                f"It has: {', '.join(sorted(layers))}."
-            )
+    layers = lora_layers(model, settings.target_modules)
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,  # type: ignore[arg-type]
-        target_modules=settings.target_modules or sorted(layers),
+        target_modules=sorted({name.rpartition(".")[2] for name in layers}),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
     )
 

@@ -92,3 +92,10 @@ class Adapter:
 
     config_json: str
     weights: bytes
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    top_logprobs: list[float]
+    """After each prefix, the likeliest token's. Unlike the token itself, that is steady under rounding."""
+    float32: bool

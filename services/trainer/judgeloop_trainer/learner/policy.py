@@ -53,17 +53,24 @@ class Policy:
 
     def logprobs(self, row: PackedRow, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """The logprobs of the row's targets as the sampler would give them, and the entropies."""
-        packed = {} if self.obstacle else {"layout": row.layout, "position_ids": row.position_ids}
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16):
-            hidden = self.model.base_model(input_ids=row.input_ids, use_cache=False, **packed)[0]
         return chunked_logprobs(
-            hidden[0, row.predictors],
+            self._hidden(row)[row.predictors],
             partial(self._logits, temperature=self.settings.temperature),
             row.targets,
             top_p=self.settings.top_p,
             chunk_tokens=self.chunk_tokens,
             train_entropy=train_entropy,
         )
+
+    def top_logprobs(self, row: PackedRow, places: list[int]) -> Tensor:
+        """The likeliest next token's logprob at these places of the row, at temperature 1."""
+        return self._logits(self._hidden(row)[places]).log_softmax(-1).amax(-1)
+
+    def _hidden(self, row: PackedRow) -> Tensor:
+        packed = {} if self.obstacle else {"layout": row.layout, "position_ids": row.position_ids}
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16):
+            hidden: Tensor = self.model.base_model(input_ids=row.input_ids, use_cache=False, **packed)[0]
+        return hidden[0]
 
     def _logits(self, hidden: Tensor, temperature: float = 1) -> Tensor:
         logits: Tensor = self.model.get_output_embeddings()(hidden.to(self.model.dtype)).float()

@@ -9,10 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import read_text
+from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from judgeloop_trainer.research.runs import is_run, pick_checkpoint
-
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,9 @@ class Evaluation:
                 scores.append(line)
                 tally.add(line)
 
+            for output in read_lines(self._outputs, "outputs"):
+                if tally.is_settled(output):  # on a resume, all that is left may be answers that fail
+                    scorer.remember(_request(output, tasks[output["task"]]), asked_model=False)
             waiting = (line for line in read_lines(self._outputs, "outputs") if not tally.is_settled(line))
             await work_through(
                 waiting, score, in_flight, lambda: f"{len(tally.verdicts):,} of {self._total:,} verdicts"
@@ -95,22 +98,25 @@ class Evaluation:
         return tally
 
 
-async def _judged(output: Line, task: pb.TaskInfo, scorer: Scorer, tally: Tally) -> Line:
+def _request(output: Line, task: pb.TaskInfo) -> pb.ScoreRequest:
     response = pb.Response(
         id=f"eval-{output['row']}-{output['sample']}",
         text=output["response"],
         tokens=output["tokens"],
         truncated=output["truncated"],
     )
-    request = pb.ScoreRequest(
+    return pb.ScoreRequest(
         task=task.name,
         prompt=output["prompt"],
         responses=[response],
         reference=output["reference"],
         extra_json=json.dumps(output["extra"]),
     )
+
+
+async def _judged(output: Line, task: pb.TaskInfo, scorer: Scorer, tally: Tally) -> Line:
     try:
-        [reply] = await scorer.score(request, tally.charge)
+        [reply] = await scorer.score(_request(output, task), tally.charge)
     except InputError as error:
         raise InputError(f"{error} (while scoring {output['origin']})") from None
     tally.charge(reply.usage)

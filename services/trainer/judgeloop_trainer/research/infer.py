@@ -99,9 +99,7 @@ class Inference:
             wanted = [n for n in range(self._sampling.samples) if (row.index, n) not in self.done]
             if not wanted:
                 return
-            stream = rollout.generate(
-                self._request(row, wanted, policy), self._recipe.rollout.timeout_seconds
-            )
+            stream = rollout.generate(self._request(row, wanted, policy))
             async with aclosing(stream) as samples:
                 async for sample in samples:
                     outputs.append(self._line(row, wanted[sample.index], sample))

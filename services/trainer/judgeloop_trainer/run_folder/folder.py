@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from judgeloop_common.errors import InputError
 from judgeloop_common.files import sync, write_atomically
 from judgeloop_trainer.run_folder import jsonl
-from judgeloop_trainer.run_folder.checkpoints import Checkpoints
+from judgeloop_trainer.run_folder.checkpoints import Checkpoints, RunPosition
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 
 Metrics = dict[str, Any]
@@ -31,6 +32,24 @@ class RunFolder:
         """The logs of the training steps that a checkpoint at `step` does not cover."""
         while (path := self.log_path("step", step := step + 1)).exists():
             yield RolloutLog.read(path)
+
+    def latest_logs(self) -> Iterator[RolloutLog]:
+        """The last validation, the last committed step, and the steps that were under way."""
+        yield from map(RolloutLog.read, sorted((self.path / "rollouts").glob("val_*.jsonl"))[-1:])
+        yield RolloutLog.read(self.log_path("step", len(self.steps)))
+        yield from self.logs_after(len(self.steps))
+
+    def rows_drawn(self, position: RunPosition) -> int:
+        """How far into the data the run has got. Each of those rows must be in a step or in a later log."""
+        fates = ("groups_trained", "groups_masked", "groups_filtered")
+        counts = [sum(metrics[fate] for fate in fates) for metrics in self.steps]
+        logged = [group for log in self.logs_after(position.step) for group in log.groups]
+        if sum(counts[: position.step]) + len(logged) < max(position.rows_drawn, sum(counts)):
+            raise InputError(
+                f"The run in {self.path} cannot go on without the logs in rollouts/ of the steps after "
+                f"{position.step}. Restore them, or give a new run a checkpoint as model.adapter."
+            )
+        return max([position.rows_drawn, *(group + 1 for group in logged)])
 
     def cost(self) -> float:
         """All that the logs say was spent. Only those without a line of metrics need to be read."""

@@ -51,7 +51,7 @@ def refuse_changes(recipe: Recipe, data: Hashes | None = None, graders: Hashes |
                 raise InputError(
                     f"{folder} is not a run's folder, and its {name} would be lost. Set run_dir."
                 )
-    elif any((folder / "rollouts").glob("*.jsonl")):
+    elif any(any(folder.glob(stored)) for stored in ("rollouts/*.jsonl", "checkpoints/*", "metrics.jsonl")):
         changes = _changes(manifest["settings"], _settings(recipe, data, graders))
         refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
         if refused:

@@ -5,18 +5,20 @@ import logging
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from judgeloop_common.errors import InputError, JudgeloopError, summarize
 from judgeloop_common.pretrained import context_length, load_causal_lm, sharing_obstacle
 from judgeloop_common.recipe.model import ModelConfig
-from judgeloop_rollout.engines import GroupRequest, Sample
+from judgeloop_rollout.engines import GroupRequest, Head, Sample
 from judgeloop_rollout.engines.embedded.decoders import BatchedDecoder, PlainDecoder
 from judgeloop_rollout.engines.embedded.group import Group
 from judgeloop_rollout.engines.embedded.lora import LoraHooks, LoraWeights
+from judgeloop_rollout.engines.embedded.openai_api import OpenAiApi
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,9 @@ class EmbeddedEngine:
             config.name, dtype=config.dtype, device=config.device, trust_remote_code=config.trust_remote_code
         )
         self.context_length = context_length(self.model.config)
+        self.float32: bool = self.model.dtype == torch.float32
+        self._api = OpenAiApi(config, self.model, self.context_length)
+        self._steps = 0
         self._hooks = LoraHooks(self.model)
         obstacle = sharing_obstacle(self.model)
         if obstacle:
@@ -49,22 +54,24 @@ class EmbeddedEngine:
         finally:
             self._stepping.cancel()
 
-    async def generate(self, request: GroupRequest, adapter: str | None) -> AsyncGenerator[Sample]:
+    async def generate(
+        self, request: GroupRequest, adapter: str | None, every_token: bool = False
+    ) -> AsyncGenerator[Sample]:
         vocabulary = self.model.get_input_embeddings().num_embeddings
         if max(request.prompt_ids) >= vocabulary:
             raise InputError(f"Token id {max(request.prompt_ids)} is outside the vocabulary of {vocabulary}.")
         ended: asyncio.Queue[Sample | Exception] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-        group = Group(
-            request, self._adapters[adapter], lambda end: loop.call_soon_threadsafe(ended.put_nowait, end)
-        )
+        deliver = partial(_deliver, asyncio.get_running_loop(), ended)
+        group = Group(request, self._adapters[adapter], deliver, every_token)
         self._waiting.append(group)
         self._arrival.set()
         try:
-            for _ in request.seeds:
+            unfinished = len(request.seeds)
+            while unfinished:
                 sample = await ended.get()
                 if isinstance(sample, Exception):
                     raise sample
+                unfinished -= request.has_ended(sample.token_ids)
                 yield sample
         finally:
             group.cancelled = True
@@ -73,7 +80,13 @@ class EmbeddedEngine:
         self._adapters[adapter] = await asyncio.to_thread(self._hooks.read, folder)
 
     async def unload(self, adapter: str) -> None:
-        del self._adapters[adapter]
+        self._adapters.pop(adapter, None)
+
+    def openai(self, route: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Head | bytes]:
+        return self._api.reply(route, body, partial(self.generate, adapter=adapter, every_token=True))
+
+    async def progress(self) -> object:
+        return self._steps
 
     async def died(self) -> NoReturn:
         assert self._stepping
@@ -91,6 +104,7 @@ class EmbeddedEngine:
             batch = [group for group in batch if group.unfinished and not group.cancelled]
             if batch:
                 await asyncio.to_thread(self._step, batch)
+                self._steps += 1
             elif not self._waiting:
                 await self._arrival.wait()
 
@@ -98,8 +112,17 @@ class EmbeddedEngine:
     def _step(self, batch: list[Group]) -> None:
         try:
             self._decoder.step(batch)
-        except RuntimeError as error:  # such as running out of memory; the next batch may well fit
+        except RuntimeError as error:
             log.exception("The engine dropped its batch")
+            failure = JudgeloopError(f"The embedded engine failed: {summarize(error)}")
+            if isinstance(error, torch.OutOfMemoryError):
+                failure = InputError("The embedded engine ran out of memory. Lower rollout.max_batch.")
             for group in batch:
                 group.cancelled = True
-                group.deliver(JudgeloopError(f"The embedded engine failed: {summarize(error)}"))
+                group.deliver(failure)
+
+
+def _deliver(
+    loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Sample | Exception], item: Sample | Exception
+) -> None:
+    loop.call_soon_threadsafe(queue.put_nowait, item)

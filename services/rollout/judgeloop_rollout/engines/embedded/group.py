@@ -18,6 +18,8 @@ class Group:
     request: GroupRequest
     lora: LoraWeights
     deliver: Callable[[Sample | Exception], object]
+    every_token: bool = False
+    """Also deliver a copy of each unfinished sample as it grows."""
     cancelled: bool = False
     cache: Any = None
     """The decoder's keys and values. None until the prompt has been read."""
@@ -45,10 +47,12 @@ class Group:
         for place, sample in enumerate(self.unfinished):
             sample.token_ids.append(tokens[place])
             sample.logprobs.append(logprobs[place])
-            if tokens[place] in request.stop_token_ids or len(sample.token_ids) == request.max_new_tokens:
+            if request.has_ended(sample.token_ids):
                 self.deliver(sample)
             else:
                 going_on.append(place)
+                if self.every_token:
+                    self.deliver(Sample(sample.index, [*sample.token_ids], [*sample.logprobs]))
         self.unfinished = [self.unfinished[place] for place in going_on]
         return going_on
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, summarize
-from judgeloop_rollout.engines import CONFIG_FILE, WEIGHTS_FILE
+from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from judgeloop_common.pretrained import linear_layers
 
 LoraWeights = dict[str, tuple[Tensor, Tensor]]
 """For each adapted layer, the matrices (inputs, rank) and (rank, outputs), with the scale applied."""
@@ -23,11 +24,10 @@ class LoraHooks:
         self._model = model
         self._spans: list[tuple[LoraWeights, slice]] = []
         self._shapes: dict[str, tuple[int, int]] = {}
-        for name, module in model.named_modules():
-            if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-                rows, columns = module.weight.shape
-                self._shapes[name] = (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
-                module.register_forward_hook(partial(self._add_lora, name))
+        for name, module in linear_layers(model).items():
+            rows, columns = module.weight.shape
+            self._shapes[name] = (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
+            module.register_forward_hook(partial(self._add_lora, name))
 
     def select(self, runs: list[tuple[LoraWeights, int]]) -> None:
         """Which adapter applies to each run of tokens in the next forward pass."""

@@ -1,0 +1,108 @@
+"""From an address as users write it to the gRPC side of a service."""
+
+import http.client
+import json
+import os
+import socket
+import ssl
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+import grpc
+
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.files import read_text
+from judgeloop_common.rpc import CHANNEL_OPTIONS, join_address
+
+CA_VARIABLE = "JUDGELOOP_CA_FILE"
+_LOOKUP_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+    tls: bool = False
+    ip: str | None = None
+    """One of the host's addresses, to reach one replica behind a name."""
+
+    def __str__(self) -> str:
+        return join_address(self.ip or self.host, self.port)
+
+    def open(self, api: Any) -> Any:
+        """A channel from `grpc` or `grpc.aio`."""
+        options = [*CHANNEL_OPTIONS, ("grpc.default_authority", join_address(self.host, self.port))]
+        if not self.tls:
+            return api.insecure_channel(str(self), options)
+        roots = _private_roots()
+        credentials = grpc.ssl_channel_credentials(roots.encode() if roots else None)
+        return api.secure_channel(
+            str(self), credentials, [*options, ("grpc.ssl_target_name_override", self.host)]
+        )
+
+    def replicas(self) -> list["Endpoint"]:
+        """One for each address that the host's name has now."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise UnavailableError(f"The name {self.host} does not resolve: {error}") from None
+        # A replica with both kinds of address must not count twice.
+        family = socket.AF_INET if any(entry[0] == socket.AF_INET for entry in found) else socket.AF_INET6
+        return [replace(self, ip=str(entry[4][0])) for entry in found if entry[0] == family]
+
+
+def find_endpoint(service: str, address: str) -> Endpoint:
+    """HOST:PORT and grpcs://HOST:PORT are gRPC already. Any HTTP URL of a service is asked for its port."""
+    try:
+        url = urlsplit(address if "://" in address else f"grpc://{address}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = None
+    if host and port and url.scheme in ("grpc", "grpcs"):
+        return Endpoint(host, port, tls=url.scheme == "grpcs")
+    if not host or url.scheme not in ("http", "https"):
+        raise InputError(f"`{address}` is no address of a {service} service. Give http://HOST:PORT.")
+    try:
+        health = json.loads(_read_health(service, url))
+        if health["service"] == service:
+            return Endpoint(host, int(health["grpc_port"]), tls=url.scheme == "https")
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{address} is not a judgeloop {service} service.")
+
+
+def tls_context() -> ssl.SSLContext:
+    """Trusts the authority in JUDGELOOP_CA_FILE, or without it the system's."""
+    try:
+        return ssl.create_default_context(cadata=_private_roots())
+    except ssl.SSLError:
+        raise InputError(f"{CA_VARIABLE} must name a certificate in PEM form.") from None
+
+
+def _private_roots() -> str | None:
+    path = os.environ.get(CA_VARIABLE)
+    return read_text(Path(path), f"certificate ({CA_VARIABLE})") if path else None
+
+
+def _read_health(service: str, url: SplitResult) -> bytes:
+    opener = urllib.request.OpenerDirector()  # with no handler for proxies, redirects or error statuses
+    secure = url.scheme == "https"
+    opener.add_handler(
+        urllib.request.HTTPSHandler(context=tls_context()) if secure else urllib.request.HTTPHandler()
+    )
+    where = f"The {service} service at {url.scheme}://{url.netloc}"
+    try:
+        with opener.open(f"{url.scheme}://{url.netloc}/health", timeout=_LOOKUP_SECONDS) as reply:
+            body: bytes = reply.read(2**16)
+            if reply.status >= 500 and b"grpc_port" not in body:  # a stalled service still says who it is
+                raise UnavailableError(f"{where} answers {reply.status}.")
+            return body
+    except (OSError, http.client.HTTPException) as error:
+        cause = getattr(error, "reason", error)
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise InputError(f"{where} is not trusted: {cause.verify_message}. See {CA_VARIABLE}.") from None
+        raise UnavailableError(f"{where} does not answer: {cause}") from None

@@ -1,0 +1,49 @@
+"""Any number of judge replicas as one judge."""
+
+from collections.abc import Sequence
+
+from judgeloop_client.judge_rpc import SCORE_SECONDS, JudgeRpc
+from judgeloop_client.replicas import ReplicaSet, Source, least_loaded
+from judgeloop_common.errors import InputError
+from judgeloop_common.routing import resolve_task
+from judgeloop_common.v1 import judge_pb2 as pb
+
+
+class JudgePool:
+    """A task keeps the grader that it was first listed with. A replica with another gets none of its work."""
+
+    def __init__(self, sources: Sequence[Source], frozen_after_seconds: float = 30) -> None:
+        self.replicas = ReplicaSet("judge", sources, JudgeRpc, JudgeRpc.list_tasks, frozen_after_seconds)
+        self._tasks: dict[str, pb.TaskInfo] = {}
+
+    async def list_tasks(self) -> dict[str, pb.TaskInfo]:
+        await self.replicas.look()
+        if not self.replicas.up:
+            raise self.replicas.why_none("No judge answers.")
+        tasks: dict[str, pb.TaskInfo] = {}
+        for replica in self.replicas.up:
+            for name, task in (replica.info or {}).items():
+                if name not in self._tasks and tasks.setdefault(name, task) != task:
+                    raise InputError(
+                        f"The judges grade `{name}` differently, {replica.client.address} among them. "
+                        "Start them all from the same recipe."
+                    )
+        self._tasks |= tasks
+        return dict(self._tasks)
+
+    async def score(self, request: pb.ScoreRequest, timeout: float = SCORE_SECONDS) -> list[pb.Verdict]:
+        task = self._tasks[resolve_task(request.task, self._tasks or await self.list_tasks())]
+        able = [replica for replica in self.replicas.up if (replica.info or {}).get(task.name) == task]
+        if not able:
+            raise self.replicas.why_none(f"No judge serves `{task.name}` with this run's grader.")
+        replica = least_loaded(able)
+        # The replica may have restarted with another grader since it was last asked.
+        request.task, request.grader_hash = task.name, task.grader_hash
+        async with replica.working(len(request.responses)):
+            verdicts = await replica.client.score(request, timeout)
+        if any(verdict.outcome == pb.OUTCOME_FAILED for verdict in verdicts):
+            replica.note_failure()
+        return verdicts
+
+    async def close(self) -> None:
+        await self.replicas.close()

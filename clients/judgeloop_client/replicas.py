@@ -1,0 +1,184 @@
+"""The replicas of one service, as they come, go and move."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from judgeloop_client.channel import ServiceChannel
+from judgeloop_client.endpoints import Endpoint, find_endpoint
+from judgeloop_common.announcement import announced_in
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
+from judgeloop_common.rpc import STARTING
+
+log = logging.getLogger(__name__)
+
+ClientT = TypeVar("ClientT", bound=ServiceChannel)
+InfoT = TypeVar("InfoT")
+
+Source = str | Path
+"""An address, whose host name may stand for several replicas, or a discovery folder."""
+
+_POLL_SECONDS, _POLL_SECONDS_WHILE_DOWN = 1.0, 0.1
+_SHUNNED_SECONDS = 5.0
+
+
+@dataclass(eq=False)
+class Replica(Generic[ClientT, InfoT]):
+    client: ClientT
+    info: InfoT | None = None
+    """What it last said of itself. None while it is down."""
+    trouble: JudgeloopError | None = None
+    load: int = 0
+    failed_at: float = -_SHUNNED_SECONDS
+    _calls: set[asyncio.Timeout] = field(default_factory=set)
+
+    @asynccontextmanager
+    async def working(self, load: int) -> AsyncIterator[None]:
+        """Counts the block as load, and ends it with `UnavailableError` if the replica freezes."""
+        self.load += load
+        try:
+            async with asyncio.timeout(None) as call:
+                self._calls.add(call)
+                yield
+        except TimeoutError:
+            raise UnavailableError(str(self.trouble)) from None
+        except UnavailableError:
+            self.note_failure()
+            raise
+        finally:
+            self.load -= load
+            self._calls.discard(call)
+
+    def note_failure(self) -> None:
+        """A replica that fails fast would otherwise be the least loaded, and draw all the work."""
+        self.failed_at = time.monotonic()
+
+    def abandon_calls(self) -> None:
+        while self._calls:
+            self._calls.pop().reschedule(0)
+
+
+def least_loaded(replicas: Iterable[Replica[ClientT, InfoT]]) -> Replica[ClientT, InfoT]:
+    shunned_after = time.monotonic() - _SHUNNED_SECONDS
+    return min(
+        replicas, key=lambda replica: (replica.failed_at > shunned_after, replica.load, random.random())
+    )
+
+
+class ReplicaSet(Generic[ClientT, InfoT]):
+    """From its first use, looks each source up and asks each replica to describe itself, every second."""
+
+    def __init__(
+        self,
+        service: str,
+        sources: Sequence[Source],
+        connect: Callable[[Endpoint], ClientT],
+        describe: Callable[[ClientT], Awaitable[InfoT]],
+        frozen_after_seconds: float = 30,
+    ) -> None:
+        self._service = service
+        self._connect, self._describe = connect, describe
+        self._frozen_after = frozen_after_seconds
+        self._found: dict[Source, list[Endpoint] | JudgeloopError | None] = dict.fromkeys(sources)
+        self._replicas: dict[Endpoint, Replica[ClientT, InfoT]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ever_up = False
+
+    @property
+    def up(self) -> list[Replica[ClientT, InfoT]]:
+        return [replica for replica in self._replicas.values() if replica.info is not None]
+
+    @property
+    def is_complete(self) -> bool:
+        """Every replica that was named is up, and no more can appear unasked."""
+        return not self._troubles() and not any(isinstance(source, Path) for source in self._found)
+
+    async def look(self) -> None:
+        """Wait until each replica that is known now has been asked once."""
+        if not self._tasks:
+            for source in self._found:
+                self._spawn(self._follow_source(source))
+        while None in self._found.values() or any(
+            r.info is r.trouble is None for r in self._replicas.values()
+        ):
+            await asyncio.sleep(0.01)
+
+    def why_none(self, otherwise: str) -> JudgeloopError:
+        """The error for a caller that finds no replica for its work. A starting one is worth waiting for."""
+        troubles = self._troubles()
+        starting = [error for error in troubles if str(error).endswith(STARTING)]
+        wrong = [error for error in troubles if isinstance(error, InputError)]
+        if wrong and not starting and not self._ever_up:
+            return InputError(wrong[0])
+        return UnavailableError(next(iter(starting or troubles), otherwise))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _troubles(self) -> list[JudgeloopError]:
+        states = [*self._found.values(), *(replica.trouble for replica in self._replicas.values())]
+        return [state for state in states if isinstance(state, JudgeloopError)]
+
+    async def _follow_source(self, source: Source) -> None:
+        while True:
+            try:
+                endpoints = self._found[source] = await asyncio.to_thread(self._look_up, source)
+            except JudgeloopError as error:
+                endpoints, self._found[source] = [], error
+            for endpoint in set(endpoints) - self._replicas.keys():
+                self._replicas[endpoint] = Replica(self._connect(endpoint))
+                self._spawn(self._follow_replica(endpoint))
+            await asyncio.sleep(_POLL_SECONDS if self.up else _POLL_SECONDS_WHILE_DOWN * 3)
+
+    def _look_up(self, source: Source) -> list[Endpoint]:
+        if isinstance(source, str):
+            return find_endpoint(self._service, source).replicas()
+        announced = [
+            find_endpoint(self._service, each.grpc_address) for each in announced_in(source, self._service)
+        ]
+        if not announced:
+            raise UnavailableError(f"No {self._service} service has announced itself in {source}.")
+        return announced
+
+    async def _follow_replica(self, endpoint: Endpoint) -> None:
+        replica = self._replicas[endpoint]
+        try:
+            while True:
+                await self._probe(replica)
+                listed = any(isinstance(found, list) and endpoint in found for found in self._found.values())
+                if not (listed or replica.info is not None or replica.load):
+                    return
+                await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if replica.info is None else _POLL_SECONDS)
+        finally:
+            del self._replicas[endpoint]
+            await replica.client.close()
+
+    async def _probe(self, replica: Replica[ClientT, InfoT]) -> None:
+        was_up, where = replica.info is not None, f"The {self._service} service at {replica.client.address}"
+        try:
+            async with asyncio.timeout(self._frozen_after):
+                replica.info, replica.trouble = await self._describe(replica.client), None
+            self._ever_up = True
+        except TimeoutError:
+            frozen = UnavailableError(f"{where} has not answered for {self._frozen_after:.3g} s.")
+            replica.info, replica.trouble = None, frozen
+            replica.abandon_calls()
+        except JudgeloopError as error:  # its calls go on: it may be draining
+            replica.info, replica.trouble = None, error
+        if was_up and replica.trouble:
+            log.warning("%s", replica.trouble)
+        elif not was_up and not replica.trouble:
+            log.info("%s is up", where)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,192 @@
+"""OpenAI's completion routes on the embedded engine: plain text, without tools or constrained output."""
+
+import asyncio
+import json
+import random
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+import jinja2
+import transformers
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
+
+from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.files import read_text
+from judgeloop_common.pretrained import loading
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_rollout.engines import GroupRequest, Head, Sample
+
+Generate = Callable[[GroupRequest], AsyncGenerator[Sample]]
+StopText = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class _Message(BaseModel):
+    role: str
+    content: str
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    model: str
+    prompt: str | list[Annotated[int, Field(ge=0)]] = ""
+    messages: list[_Message] = []
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1, ge=0)
+    top_p: float = Field(1, gt=0, le=1)
+    n: int = Field(1, ge=1)
+    seed: int = Field(default_factory=lambda: random.getrandbits(63))
+    stop: StopText | Annotated[list[StopText], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: dict[str, bool] = {}
+    chat_template_kwargs: dict[str, StrictBool] = {}
+    user: str = ""
+
+
+@dataclass
+class _Choice:
+    text: str = ""
+    tokens: int = 0
+    finish_reason: str | None = None
+
+
+class OpenAiApi:
+    def __init__(self, config: ModelConfig, model: Any, context_length: int) -> None:
+        self._config = config
+        self._context_length = context_length
+        stops = model.generation_config.eos_token_id
+        self._model_stops = stops if isinstance(stops, list) else [stops]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """Training needs none, so it is loaded for the first person who asks."""
+        config = self._config
+        with loading(name := config.tokenizer or config.name):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=config.trust_remote_code
+            )
+        if config.chat_template:
+            tokenizer.chat_template = read_text(config.chat_template, "chat template")
+        return tokenizer
+
+    async def reply(
+        self, route: str, fields: dict[str, Any], generate: Generate
+    ) -> AsyncGenerator[Head | bytes]:
+        body, chat = _parse(fields), route == "chat/completions"
+        request = await asyncio.to_thread(self._group_request, body, chat)
+        choices = [_Choice() for _ in request.seeds]
+        kind = ("chat.completion.chunk" if body.stream else "chat.completion") if chat else "text_completion"
+        envelope = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model,
+        }
+
+        def shown(index: int, text: str) -> dict[str, Any]:
+            message = {"delta" if body.stream else "message": {"role": "assistant", "content": text}}
+            return {"index": index, "finish_reason": choices[index].finish_reason} | (
+                message if chat else {"text": text}
+            )
+
+        started = False
+        async with aclosing(self._grow(choices, request, body, generate)) as growth:
+            async for index, text in growth:
+                if body.stream:
+                    if not started:  # not sooner, so that a refusal can still be a 400
+                        started = True
+                        yield Head(200, "text/event-stream")
+                    yield _event(envelope | {"choices": [shown(index, text)]})
+        read, written = len(request.prompt_ids), sum(choice.tokens for choice in choices)
+        envelope["usage"] = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        }
+        if not body.stream:
+            yield Head(200, "application/json")
+            yield json.dumps(
+                envelope | {"choices": [shown(i, c.text) for i, c in enumerate(choices)]}
+            ).encode()
+            return
+        if body.stream_options.get("include_usage"):
+            yield _event(envelope | {"choices": []})
+        yield b"data: [DONE]\n\n"
+
+    async def _grow(
+        self, choices: list[_Choice], request: GroupRequest, body: _Body, generate: Generate
+    ) -> AsyncGenerator[tuple[int, str]]:
+        """Fills in `choices`, and yields each one's new text."""
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        held_back = max(map(len, stops), default=1) - 1  # it may be the start of a stop string
+        async with aclosing(generate(request)) as samples:
+            async for sample in samples:
+                choice = choices[sample.index]
+                if choice.finish_reason:
+                    continue
+                text = self._tokenizer.decode(
+                    sample.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                )
+                choice.tokens = len(sample.token_ids)
+                if places := [text.index(stop) for stop in stops if stop in text]:
+                    text, choice.finish_reason = text[: min(places)], "stop"
+                elif request.has_ended(sample.token_ids):
+                    choice.finish_reason = (
+                        "stop" if sample.token_ids[-1] in request.stop_token_ids else "length"
+                    )
+                else:
+                    text = text.rstrip("\ufffd")  # the start of a character
+                    text = text[: max(len(text) - held_back, len(choice.text))]
+                new, choice.text = text[len(choice.text) :], text
+                if new or choice.finish_reason:
+                    yield sample.index, new
+                if all(choice.finish_reason for choice in choices):
+                    return
+
+    def _group_request(self, body: _Body, chat: bool) -> GroupRequest:
+        prompt = body.prompt
+        try:
+            if chat:
+                messages = [message.model_dump() for message in body.messages]
+                options = body.chat_template_kwargs | {"add_generation_prompt": True, "tokenize": False}
+                prompt = self._tokenizer.apply_chat_template(messages, **options)
+            ids = (
+                self._tokenizer.encode(prompt, add_special_tokens=not chat)
+                if isinstance(prompt, str)
+                else prompt
+            )
+        except (ValueError, TypeError, IndexError, jinja2.TemplateError) as error:
+            raise InputError(f"The prompt cannot be encoded: {summarize(error)}") from None
+        room = self._context_length - len(ids)
+        if not ids or room < 1:
+            raise InputError(
+                f"The prompt has {len(ids)} tokens; the maximum context length is {self._context_length}."
+            )
+        wanted = body.max_completion_tokens or body.max_tokens or (4096 if chat else 16)
+        stops = frozenset([*self._model_stops, self._tokenizer.eos_token_id]) - {None}
+        stream = random.Random(body.seed)
+        seeds = [stream.getrandbits(63) for _ in range(body.n)]
+        return GroupRequest(
+            ids, seeds, min(wanted, room), body.temperature and max(body.temperature, 0.01), body.top_p, stops
+        )
+
+
+def _parse(fields: dict[str, Any]) -> _Body:
+    fields = {name: value for name, value in fields.items() if value is not None}
+    try:
+        return _Body.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        unknown = problem["type"] == "extra_forbidden"
+        advice = "the embedded engine does not support it, but vLLM may" if unknown else problem["msg"]
+        raise InputError(f"`{str(problem['loc'][0])[:100]}`: {advice}.") from None
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()

@@ -1,0 +1,208 @@
+"""The engine for people and agents, as OpenAI's API. These routes are all that reaches it from outside."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from judgeloop_common.errors import InputError, JudgeloopError
+from judgeloop_common.files import read_text
+from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from judgeloop_common.recipe import RolloutRecipe
+from judgeloop_common.v1 import rollout_pb2 as pb
+from judgeloop_rollout.adapters import Adapters, LoadedPolicy
+from judgeloop_rollout.admission import MAX_GROUP_SIZE
+from judgeloop_rollout.engines import Head
+from judgeloop_rollout.workload import Workload
+
+NEWEST = "policy"
+"""The model name that always means the newest version."""
+
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_NAMED_ADAPTERS = 16
+
+Body = dict[str, Any]
+
+
+class _UnknownModelError(InputError):
+    pass
+
+
+class OpenAiFront:
+    def __init__(self, recipe: RolloutRecipe, workload: Workload, adapters: Adapters) -> None:
+        self._recipe = recipe
+        self._workload = workload
+        self._adapters = adapters
+        self.router = APIRouter(prefix="/v1")
+        self.router.get("/models")(self.models)
+        for route, handler in (
+            ("completions", self.completions),
+            ("chat/completions", self.chat_completions),
+            ("load_lora_adapter", self.load_lora_adapter),
+            ("unload_lora_adapter", self.unload_lora_adapter),
+        ):
+            self.router.post(f"/{route}", name=handler.__name__, description=handler.__doc__)(
+                _endpoint(handler)
+            )
+
+    async def models(self) -> Body:
+        """`policy` is always the newest version. The base model and loaded adapters have their own names."""
+        cards = [
+            {"id": name, "object": "model", "created": 0, "owned_by": "judgeloop"} for name in self._models()
+        ]
+        cards[0]["version"] = self._adapters.newest.policy.version
+        return {"object": "list", "data": cards}
+
+    async def completions(self, body: Body) -> Response:
+        """OpenAI's Completions API."""
+        return _Relay(self._generate("completions", body))
+
+    async def chat_completions(self, body: Body) -> Response:
+        """OpenAI's Chat Completions API."""
+        return _Relay(self._generate("chat/completions", body))
+
+    async def load_lora_adapter(self, body: Body) -> Response:
+        """Serve the PEFT adapter at `lora_path`, inside rollout.lora_dir, as the model `lora_name`."""
+        name, folder = _text(body, "lora_name"), _text(body, "lora_path")
+        if name in self._models():
+            raise InputError(f"There already is a model `{name}`.")
+        if len(self._adapters.named) >= MAX_NAMED_ADAPTERS:
+            raise InputError(f"{MAX_NAMED_ADAPTERS} adapters are loaded, which is the limit. Unload one.")
+        config, weights = (self._allowed_file(folder, file) for file in (CONFIG_FILE, WEIGHTS_FILE))
+        # The engine gets a copy, since vLLM dies if an adapter's folder is deleted under it.
+        with weights.open("rb") as file, self._workload.swapping():
+            digest = await asyncio.to_thread(hashlib.file_digest, file, "sha256")
+            header = pb.AdapterHeader(
+                config_json=read_text(config, "adapter's settings"), sha256=digest.hexdigest()
+            )
+            await self._adapters.receive(header, _chunks(weights), name)
+        return PlainTextResponse(f"Loaded {name}.\n")
+
+    async def unload_lora_adapter(self, body: Body) -> Response:
+        """Stop serving `lora_name`. Requests in flight finish."""
+        if (name := _text(body, "lora_name")) not in self._adapters.named:
+            raise _UnknownModelError(f"No adapter was loaded as `{name}`.")
+        self._adapters.forget(name)
+        return PlainTextResponse(f"Unloaded {name}.\n")
+
+    def _models(self) -> dict[str, LoadedPolicy]:
+        base = LoadedPolicy(pb.Policy(), None)
+        return {NEWEST: self._adapters.newest, self._recipe.model.name: base} | self._adapters.named
+
+    async def _generate(self, route: str, body: Body) -> AsyncGenerator[Head | bytes]:
+        name, samples = _text(body, "model"), 1 if body.get("n") is None else body["n"]
+        if not (isinstance(samples, int) and 0 < samples <= MAX_GROUP_SIZE):
+            raise InputError(f"`n` must be from 1 to {MAX_GROUP_SIZE}.")
+        async with self._workload.admission.admit(samples):
+            if name not in self._models():
+                raise _UnknownModelError(
+                    f"There is no model `{name}`. There are: {', '.join(self._models())}."
+                )
+            with self._adapters.lend(self._models()[name]) as lent:
+                async with aclosing(self._adapters.engine.openai(route, body, lent.adapter)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+
+    def _allowed_file(self, folder: str, name: str) -> Path:
+        allowed = self._recipe.rollout.lora_dir
+        if allowed is None:
+            raise InputError(
+                "This service loads no adapters by path. Set rollout.lora_dir to allow a folder."
+            )
+        try:
+            path = (allowed / folder / name).resolve()
+            if path.is_relative_to(allowed) and path.is_file():
+                return path
+        except (OSError, ValueError, RuntimeError):
+            pass
+        raise InputError(f"`lora_path` must be a folder inside rollout.lora_dir that holds {name}.")
+
+
+class _Relay(Response):
+    """Sends what the engine says as it says it, and aborts the request when the caller leaves."""
+
+    def __init__(self, pieces: AsyncGenerator[Head | bytes]) -> None:
+        super().__init__()
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self._send(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
+        try:
+            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            sending.cancel()
+            leaving.cancel()
+        if sending.done():
+            sending.result()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+        try:
+            async with aclosing(self._pieces) as pieces:
+                async for piece in pieces:
+                    if isinstance(piece, Head):
+                        started, headers = True, [(b"content-type", piece.content_type.encode())]
+                        await send(
+                            {"type": "http.response.start", "status": piece.status, "headers": headers}
+                        )
+                    else:
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body"})
+        except JudgeloopError as error:
+            if not started:  # after that, only a broken connection can tell the caller
+                await _error(error)(scope, receive, send)
+
+
+def _endpoint(handler: Callable[[Body], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        try:
+            return await handler(await _read_body(request))
+        except JudgeloopError as error:
+            return _error(error)
+        except ClientDisconnect:
+            return Response(status_code=499)
+
+    return endpoint
+
+
+async def _read_body(request: Request) -> Body:
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > MAX_REQUEST_BYTES:
+            raise InputError(f"The request's body is larger than {MAX_REQUEST_BYTES >> 20} MiB.")
+    try:
+        body = json.loads(raw)
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise InputError("The request's body must be a JSON object.")
+    return body
+
+
+def _text(body: Body, key: str) -> str:
+    value = body.get(key)
+    if not (isinstance(value, str) and 0 < len(value) <= 1000 and value.isprintable()):
+        raise InputError(f"`{key}` must be a string of 1 to 1,000 printable characters.")
+    return value
+
+
+async def _chunks(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, 2**20):
+            yield chunk
+
+
+def _error(error: JudgeloopError) -> Response:
+    status = 404 if isinstance(error, _UnknownModelError) else 400 if isinstance(error, InputError) else 503
+    kind = "server_error" if status == 503 else "invalid_request_error"
+    return JSONResponse({"error": {"message": str(error), "type": kind, "code": status}}, status)

@@ -1,0 +1,80 @@
+"""Keeps an engine running: a vLLM that dies or freezes is started again, with its adapters."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from judgeloop_common.errors import UnavailableError
+from judgeloop_common.recipe import RolloutRecipe
+from judgeloop_common.serving import Server
+from judgeloop_common.stalls import dump_stacks, until_stalled
+from judgeloop_rollout.adapters import Adapters
+from judgeloop_rollout.engines import Engine
+from judgeloop_rollout.workload import Workload
+
+log = logging.getLogger(__name__)
+
+EngineOpener = Callable[[RolloutRecipe], AbstractAsyncContextManager[Engine]]
+
+
+@dataclass
+class Keeper:
+    recipe: RolloutRecipe
+    server: Server
+    workload: Workload
+    adapters: Adapters
+    _has_served: bool = False
+
+    async def keep(self, open_engine: EngineOpener) -> NoReturn:
+        config, restarts = self.recipe.rollout, 0
+        while True:
+            samples = self.workload.samples
+            try:
+                async with open_engine(self.recipe) as engine:
+                    await self._serve(engine)
+            except UnavailableError as error:
+                restarts = 0 if self.workload.samples > samples else restarts
+                # A failed first start would fail again, and the embedded engine's thread cannot be killed.
+                if not self._has_served or config.engine != "vllm" or restarts == config.max_restarts:
+                    raise
+                restarts += 1
+                self.workload.metrics.restarts.inc()
+                log.warning("Restarting the engine: %s", error)
+
+    async def _serve(self, engine: Engine) -> NoReturn:
+        await self.adapters.attach(engine)
+        self._has_served, self.server.stalled = True, None
+        self.workload.set_down(None)
+        await self.server.set_ready()
+        log.info("The %s engine serves %s", self.recipe.rollout.engine, self.recipe.model.name)
+        ends = [asyncio.create_task(end) for end in (engine.died(), self._stalled(engine))]
+        try:
+            await next(asyncio.as_completed(ends))
+        except asyncio.CancelledError:
+            await self.server.drain()  # while the engine can still answer
+            await self.adapters.unload_all()
+            raise
+        finally:
+            for end in ends:
+                end.cancel()
+            self.adapters.detach()
+            self.workload.set_down("restart")
+            await self.server.set_ready(False)
+
+    async def _stalled(self, engine: Engine) -> NoReturn:
+        limit = self.recipe.rollout.stall_seconds
+
+        async def progress() -> object:
+            with suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(min(limit / 5, 4)):
+                    counters = await engine.progress()
+                return (counters, self.workload.swaps) if self.workload.busy else None
+            return "no answer"
+
+        await until_stalled(progress, lambda: limit)
+        self.server.stalled = "engine"
+        dump_stacks()
+        raise UnavailableError(f"The engine stalled: it did no work for {limit:g} s (rollout.stall_seconds).")
