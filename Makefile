@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-vllm test-slow test-chaos lint format stubs docs proto-check
+.PHONY: install demo test test-vllm test-slow test-chaos test-browser test-deploy lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -35,6 +35,13 @@ test-slow: install
 
 test-chaos: install .venv-vllm/.installed
 	.venv/bin/pytest -m chaos --numprocesses 2 --timeout 2400 -rP
+
+test-browser: install
+	.venv/bin/pytest -m browser
+
+test-deploy: install
+	tests/deploy/install.sh
+	.venv/bin/pytest -m deploy --timeout 1800
 
 lint: install
 	.venv/bin/ruff check .

@@ -1,8 +1,6 @@
 """The entry point: finds the commands, and turns errors into one message and an exit code."""
 
-import importlib
 import os
-import pkgutil
 import sys
 
 import typer
@@ -27,8 +25,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(lambda: None)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    commands.register_modules(commands.__name__, app)
     return app
 
 

@@ -1,0 +1,1 @@
+"""What `judgeloop launch` submits to each kind of cluster."""
