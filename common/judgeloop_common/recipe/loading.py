@@ -47,7 +47,8 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(parent, str):
         raise InputError(f"{path}: `extends` must be the path of one recipe.")
     inherited = _read((path.parent / parent).resolve(), (*extended_by, path))
-    inherited.pop("run_dir", None)
+    for key in ("run_dir", "mirror"):  # two runs cannot share either
+        inherited.pop(key, None)
     return _merge(inherited, data)
 
 

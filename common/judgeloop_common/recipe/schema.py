@@ -1,20 +1,37 @@
 """The recipe's top level. A service that needs less of it accepts a recipe that has less."""
 
 import os
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator
 
 from judgeloop_common.recipe.algorithm import AlgorithmConfig
 from judgeloop_common.recipe.base import Listener, RecipePath, Section
 from judgeloop_common.recipe.data import DataConfig
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.recipe.oversight import OversightConfig
 from judgeloop_common.recipe.rollout import RolloutConfig
 from judgeloop_common.recipe.tracking import TrackingConfig
 from judgeloop_common.recipe.train import TrainConfig
 
 
+def _mirror_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.password or parts.query:
+        raise ValueError("a recipe's URL may hold no password or query. Give the key in the environment.")
+    if not (parts.scheme and url.partition("://")[2].strip("/")):
+        raise ValueError("give a URL, such as hf://datasets/OWNER/NAME/RUN, s3://BUCKET/RUN or file:///RUN.")
+    return url.rstrip("/")
+
+
 class JudgeRecipe(Section):
     run_dir: RecipePath | None = None
     """The run's folder. By default runs/NAME beside the recipe NAME.yaml. `extends` never passes it on."""
+    mirror: Annotated[str, AfterValidator(_mirror_url)] | None = None
+    """An fsspec URL, such as hf://datasets/OWNER/NAME/RUN or s3://BUCKET/RUN. The run folder is copied there
+    at each checkpoint and at the end, and a run resumes from it. `extends` never passes it on."""
     discovery: RecipePath | None = None
     """A shared folder in which judge and rollout replicas announce themselves, and the trainer finds them."""
     model: ModelConfig | None = None
@@ -29,6 +46,8 @@ class JudgeRecipe(Section):
     """How scores become a loss."""
     train: TrainConfig = TrainConfig()
     """The steps, the optimizer, checkpoints and validation."""
+    oversight: OversightConfig = OversightConfig()
+    """A second judge, and alarms for a reward that is being gamed."""
     tracking: TrackingConfig = TrackingConfig()
     """Where metrics go besides metrics.jsonl and Prometheus."""
     trainer: Listener = Listener()
