@@ -145,6 +145,7 @@ class ScoreRequest(_message.Message):
     EXTRA_JSON_FIELD_NUMBER: _builtins.int
     FRESH_FIELD_NUMBER: _builtins.int
     GRADER_HASH_FIELD_NUMBER: _builtins.int
+    KEEP_ORDER_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Empty means the judge's only task."""
     prompt: _builtins.str
@@ -155,6 +156,8 @@ class ScoreRequest(_message.Message):
     """Ask the judge's model again even if a verdict is cached or in flight."""
     grader_hash: _builtins.str
     """If given, a replica whose grader has another hash fails the request as UNAVAILABLE."""
+    keep_order: _builtins.bool
+    """A grader that compares responses shows them in this order, unshuffled. For measuring order bias."""
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response]: ...
     def __init__(
@@ -167,10 +170,11 @@ class ScoreRequest(_message.Message):
         extra_json: _builtins.str = ...,
         fresh: _builtins.bool = ...,
         grader_hash: _builtins.str = ...,
+        keep_order: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "reference", b"reference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "keep_order", b"keep_order", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reference: _TypeAlias = _typing.Literal["reference"]  # noqa: Y015
     _WhichOneofArgType__reference: _TypeAlias = _typing.Literal["_reference", b"_reference"]  # noqa: Y015

@@ -28,6 +28,7 @@ class Group:
     row: Row
     responses: Sequence[pb.Response]
     fresh: bool = False
+    keep_order: bool = False
     shared_work: dict[object, Any] = field(default_factory=dict)
     """Where a grader that compares the responses keeps its one call."""
 

@@ -58,7 +58,8 @@ class Judge:
             return [_failed(other) for _ in request.responses]
         extra = parse_object(request.extra_json or "{}", "extra_json")
         row = Row(request.prompt, request.reference if request.HasField("reference") else None, extra)
-        return await self.score_group(request.task, Group(row, request.responses, request.fresh))
+        group = Group(row, request.responses, request.fresh, request.keep_order)
+        return await self.score_group(request.task, group)
 
     async def score_group(self, task_name: str | None, group: Group) -> list[pb.Verdict]:
         task = self.task(task_name)

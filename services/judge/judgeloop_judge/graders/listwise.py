@@ -45,11 +45,14 @@ class Listwise:
     async def _compare(self, case: Case) -> dict[str, Any]:
         """The verdict on each distinct text. Equal texts are shown once, so they score alike."""
         config = self._config
-        texts = sorted({t for r in case.group.responses if (t := select(r.text, config.read)).strip()})
+        selected = (select(response.text, config.read) for response in case.group.responses)
+        texts = [text for text in dict.fromkeys(selected) if text.strip()]
         if len(texts) > MAX_CRITERIA:
             raise InputError(f"A listwise grader compares at most {MAX_CRITERIA} responses.")
-        # Seeded by the texts, so that the same group finds its verdict in the cache.
-        random.Random(None if case.group.fresh else repr(texts)).shuffle(texts)
+        if not case.group.keep_order:
+            texts.sort()
+            # Seeded by the texts, so that the same group finds its verdict in the cache.
+            random.Random(None if case.group.fresh else repr(texts)).shuffle(texts)
         named = {f"response_{i}": text for i, text in enumerate(texts, 1)}
         query = Query(
             _INSTRUCTIONS,
