@@ -1,0 +1,69 @@
+"""mirror.json: which run a mirror holds, and the files that make one resumable state of it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from judgeloop_common.errors import InputError
+
+INDEX_FILE = "mirror.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    sha256: str
+    mtime_ns: int = field(compare=False)
+    """Of the original, so that a file that has not changed need not be read again."""
+
+    @classmethod
+    def of(cls, path: Path, mtime_ns: int = 0) -> Self:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(path.stat().st_size, digest, mtime_ns)
+
+
+@dataclass(frozen=True)
+class Index:
+    starts: list[str] = field(default_factory=list)
+    """A digest of each start in the manifest. The first names the run, and the rest are this copy's past."""
+    steps: int = 0
+    files: dict[str, Entry] = field(default_factory=dict)
+
+    def continues(self, other: "Index") -> bool:
+        return self.starts[: len(other.starts)] == other.starts and self.steps >= other.steps
+
+    def dump(self) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION} | asdict(self)).encode() + b"\n"
+
+    @classmethod
+    def parse(cls, text: bytes, url: str) -> Self:
+        try:
+            stored = json.loads(text)
+            if stored["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{url}/{INDEX_FILE} has format {stored['format_version']}, "
+                    f"but this judgeloop reads {FORMAT_VERSION}. Upgrade it."
+                )
+            files = {name: Entry(**entry) for name, entry in stored["files"].items()}
+            if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in files):
+                raise ValueError("a file outside the run folder")
+            return cls(list(stored["starts"]), int(stored["steps"]), files)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{url}/{INDEX_FILE} is not a mirror's index. Set another mirror.") from None
+
+
+def history(folder: Path) -> Index:
+    """A run folder's starts and steps. It has none before its first start."""
+    try:
+        starts = json.loads((folder / "manifest.json").read_bytes())["starts"]
+    except FileNotFoundError:
+        return Index()
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder} has a manifest.json that is not a run's. Set another run_dir.") from None
+    digests = [hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest()[:16] for each in starts]
+    metrics = folder / "metrics.jsonl"
+    return Index(digests, metrics.read_bytes().count(b"\n") if metrics.exists() else 0)
