@@ -17,7 +17,8 @@ if ((${#missing[@]})); then
         chmod +x /usr/sbin/policy-rc.d
     fi
     apt-get update -qq || echo "Some package lists were not updated." >&2
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        -o DPkg::Lock::Timeout=600 "${missing[@]}"
 fi
 
 # Debian has neither Compose 2 nor a Kubernetes API server.
