@@ -1,0 +1,28 @@
+"""The recipe's `kubernetes` section, which only `judgeloop launch kubernetes` reads."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from judgeloop_common.recipe.base import RecipePath, Section
+
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
+
+
+class KubernetesConfig(Section):
+    registry: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9._:/-]*[a-z0-9])?$")] | None = None
+    """Where you pushed the images, such as ghcr.io/OWNER. It has no default."""
+    tag: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "latest"
+    """The images' tag."""
+    namespace: ObjectName | None = None
+    """By default that of kubectl's current context."""
+    overlay: RecipePath | None = None
+    """A Kustomize overlay of deploy/kubernetes, for node selectors, tolerations, memory or storage."""
+    claims: dict[ObjectName, RecipePath] = {}
+    """Volume claims with data or models, and where every pod mounts them, such as {datasets: /data}."""
+    judges: list[str] = []
+    """Tasks that get a judge Deployment to themselves."""
+    secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
+    """Names of more environment variables to pass. Those of the judge, tracker and mirror go anyway."""
+    service_monitor: bool = False
+    """Have the Prometheus Operator scrape the run."""
