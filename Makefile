@@ -39,7 +39,7 @@ test-chaos: install .venv-vllm/.installed
 test-browser: install
 	.venv/bin/pytest -m browser
 
-test-deploy: install
+test-deploy: install .venv-vllm/.installed
 	tests/deploy/install.sh
 	.venv/bin/pytest -m deploy --timeout 1800
 

@@ -108,6 +108,8 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     if summary["val_reward_after"] is not None:
         before, after = reward(summary["val_reward_before"]), reward(summary["val_reward_after"])
         lines.append(f"validation reward: {before} before, {after} after")
+    if summary.get("alarms"):
+        lines.append(f"alarms: {', '.join(summary['alarms'])}")
     if summary["cost"]:
         lines.append(f"judge cost: {summary['cost']:.4g}")
     if summary["compute_seconds"]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
@@ -10,14 +11,18 @@ from pathlib import Path
 from judgeloop.display import RunFollower, read_summary, say, summary_lines
 from judgeloop.resources import available_cores, share_out
 from judgeloop.supervisor import LocalService, local_service, started_service
+from judgeloop_client.endpoints import find_endpoint
 from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_common.announcement import Announcement
 from judgeloop_common.errors import JudgeloopError, UnavailableError, require_extra
 from judgeloop_common.files import write_atomically
 from judgeloop_common.gpu import visible_gpus
 from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_common.stalls import until_stalled
 from judgeloop_trainer.run_folder.lock import exclusive
 
 _CHECKPOINT_SECONDS = 600
+_ANSWER_SECONDS = 2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
@@ -33,6 +38,8 @@ def run_locally(path: Path, overrides: Sequence[str]) -> Recipe:
         asyncio.run(_supervise(recipe, path, overrides))
     if (recipe.run_dir / "summary.json").exists():  # unless it was stopped while it started
         say("\n".join(summary_lines(read_summary(recipe.run_dir))))
+    if (report := recipe.run_dir / "report.html").exists():
+        say(f"report: {report}")
     return recipe
 
 
@@ -53,6 +60,8 @@ async def _supervise(recipe: Recipe, path: Path, overrides: Sequence[str]) -> No
     try:
         async with AsyncExitStack() as stack:  # stops the trainer first, so that it can save
             services = await _start(recipe, path, overrides, stack)
+            killing = asyncio.create_task(_kill_if_frozen(services[-1], recipe))
+            stack.callback(killing.cancel)
             await _follow(services, follower)
     except asyncio.CancelledError:
         raise UnavailableError(
@@ -83,6 +92,8 @@ async def _start(
         if name == "judge" and own.shares_gpu:  # vLLM sizes its cache by the memory that goes while it starts
             await _until_judge_has_loaded(services[-1])
     own = allotments["trainer"]
+    with exclusive(recipe.run_dir):  # so it was left by a trainer that was killed
+        (folder / "trainer.json").unlink(missing_ok=True)
     arguments = [str(path), *overrides, *own.overrides, *(f"{s.name}.url='{s.address}'" for s in services)]
     opening = started_service("trainer", arguments, folder, own.env, _CHECKPOINT_SECONDS)
     say(f"run folder: {recipe.run_dir} (logs in services/)")
@@ -111,6 +122,22 @@ def _record_failure(folder: Path, error: JudgeloopError) -> None:
             write_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
+async def _kill_if_frozen(trainer: LocalService, recipe: Recipe) -> None:
+    """The trainer's own watchdog cannot act when its whole process stands still."""
+
+    async def silence() -> str | None:
+        try:
+            if where := Announcement.read(recipe.run_dir / "services/trainer.json"):
+                await asyncio.to_thread(find_endpoint, "trainer", where.http_url, _ANSWER_SECONDS)
+        except JudgeloopError as error:
+            return "silent" if isinstance(error, UnavailableError) else None
+        return None
+
+    await until_stalled(silence, lambda: recipe.train.stall_seconds)
+    say(f"note: The trainer has not answered for {recipe.train.stall_seconds:g} s (train.stall_seconds).")
+    os.killpg(trainer.process.pid, signal.SIGKILL)
+
+
 async def _follow(services: list[LocalService], follower: RunFollower) -> None:
     *others, trainer = services
     while True:
@@ -119,5 +146,8 @@ async def _follow(services: list[LocalService], follower: RunFollower) -> None:
                 await other.died()
         if trainer.process.returncode is not None:
             return await trainer.ended()
+        if not trainer.url and (where := Announcement.read(trainer.log_file.with_suffix(".json"))):
+            trainer.url = where.http_url
+            say(f"live page: {trainer.url}/")
         follower.print_news()
         await asyncio.sleep(0.2)

@@ -8,6 +8,7 @@ import grpc
 
 from judgeloop_client.connection import bearer_metadata, translate_errors
 from judgeloop_client.endpoints import Endpoint, find_endpoint
+from judgeloop_common.rpc import INSTANCE_HEADER
 
 
 class ServiceChannel:
@@ -17,6 +18,8 @@ class ServiceChannel:
         self.address = str(address)
         self._endpoint = address if isinstance(address, Endpoint) else None
         self.metadata = bearer_metadata(token)
+        if self._endpoint and self._endpoint.instance:
+            self.metadata += ((INSTANCE_HEADER, self._endpoint.instance),)
         self._service = service
         self._channel: grpc.aio.Channel | None = None
         self._connecting = asyncio.Lock()

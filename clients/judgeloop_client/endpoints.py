@@ -29,6 +29,8 @@ class Endpoint:
     tls: bool = False
     ip: str | None = None
     """One of the host's addresses, to reach one replica behind a name."""
+    instance: str | None = None
+    """The process that announced itself here. Another that has taken its port refuses the calls."""
 
     def __str__(self) -> str:
         return join_address(self.ip or self.host, self.port)
@@ -55,7 +57,7 @@ class Endpoint:
         return [replace(self, ip=str(entry[4][0])) for entry in found if entry[0] == family]
 
 
-def find_endpoint(service: str, address: str) -> Endpoint:
+def find_endpoint(service: str, address: str, timeout: float = _LOOKUP_SECONDS) -> Endpoint:
     """HOST:PORT and grpcs://HOST:PORT are gRPC already. Any HTTP URL of a service is asked for its port."""
     try:
         url = urlsplit(address if "://" in address else f"grpc://{address}")
@@ -67,7 +69,7 @@ def find_endpoint(service: str, address: str) -> Endpoint:
     if not host or url.scheme not in ("http", "https"):
         raise InputError(f"`{address}` is no address of a {service} service. Give http://HOST:PORT.")
     try:
-        health = json.loads(_read_health(service, url))
+        health = json.loads(_read_health(service, url, timeout))
         if health["service"] == service:
             return Endpoint(host, int(health["grpc_port"]), tls=url.scheme == "https")
     except (ValueError, KeyError, TypeError):
@@ -88,7 +90,7 @@ def _private_roots() -> str | None:
     return read_text(Path(path), f"certificate ({CA_VARIABLE})") if path else None
 
 
-def _read_health(service: str, url: SplitResult) -> bytes:
+def _read_health(service: str, url: SplitResult, timeout: float) -> bytes:
     opener = urllib.request.OpenerDirector()  # with no handler for proxies, redirects or error statuses
     secure = url.scheme == "https"
     opener.add_handler(
@@ -96,7 +98,7 @@ def _read_health(service: str, url: SplitResult) -> bytes:
     )
     where = f"The {service} service at {url.scheme}://{url.netloc}"
     try:
-        with opener.open(f"{url.scheme}://{url.netloc}/health", timeout=_LOOKUP_SECONDS) as reply:
+        with opener.open(f"{url.scheme}://{url.netloc}/health", timeout=timeout) as reply:
             body: bytes = reply.read(2**16)
             if reply.status >= 500 and b"grpc_port" not in body:  # a stalled service still says who it is
                 raise UnavailableError(f"{where} answers {reply.status}.")

@@ -31,6 +31,13 @@ class JudgePool:
         self._tasks |= tasks
         return dict(self._tasks)
 
+    def served(self, name: str) -> pb.TaskInfo | None:
+        """The task of exactly this name, also if its judge has come only since the tasks were listed."""
+        for replica in self.replicas.up:
+            if task := (replica.info or {}).get(name):
+                return self._tasks.setdefault(name, task)
+        return self._tasks.get(name)
+
     async def score(self, request: pb.ScoreRequest, timeout: float = SCORE_SECONDS) -> list[pb.Verdict]:
         task = self._tasks[resolve_task(request.task, self._tasks or await self.list_tasks())]
         able = [replica for replica in self.replicas.up if (replica.info or {}).get(task.name) == task]

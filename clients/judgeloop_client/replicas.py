@@ -5,8 +5,8 @@ import logging
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -34,6 +34,8 @@ class Replica(Generic[ClientT, InfoT]):
     info: InfoT | None = None
     """What it last said of itself. None while it is down."""
     trouble: JudgeloopError | None = None
+    times_up: int = 0
+    """It may have restarted whenever this grows."""
     load: int = 0
     failed_at: float = -_SHUNNED_SECONDS
     _calls: set[asyncio.Timeout] = field(default_factory=set)
@@ -141,12 +143,16 @@ class ReplicaSet(Generic[ClientT, InfoT]):
     def _look_up(self, source: Source) -> list[Endpoint]:
         if isinstance(source, str):
             return find_endpoint(self._service, source).replicas()
-        announced = [
-            find_endpoint(self._service, each.grpc_address) for each in announced_in(source, self._service)
-        ]
+        try:
+            announced = announced_in(source, self._service)
+        except OSError as error:
+            raise UnavailableError(f"Cannot read the discovery folder {source}: {error.strerror}.") from None
         if not announced:
             raise UnavailableError(f"No {self._service} service has announced itself in {source}.")
-        return announced
+        return [
+            replace(find_endpoint(self._service, each.grpc_address), instance=each.instance)
+            for each in announced
+        ]
 
     async def _follow_replica(self, endpoint: Endpoint) -> None:
         replica = self._replicas[endpoint]
@@ -164,8 +170,8 @@ class ReplicaSet(Generic[ClientT, InfoT]):
     async def _probe(self, replica: Replica[ClientT, InfoT]) -> None:
         was_up, where = replica.info is not None, f"The {self._service} service at {replica.client.address}"
         try:
-            async with asyncio.timeout(self._frozen_after):
-                replica.info, replica.trouble = await self._describe(replica.client), None
+            replica.info, replica.trouble = await self._ask_twice(replica.client), None
+            replica.times_up += not was_up
             self._ever_up = True
         except TimeoutError:
             frozen = UnavailableError(f"{where} has not answered for {self._frozen_after:.3g} s.")
@@ -177,6 +183,12 @@ class ReplicaSet(Generic[ClientT, InfoT]):
             log.warning("%s", replica.trouble)
         elif not was_up and not replica.trouble:
             log.info("%s is up", where)
+
+    async def _ask_twice(self, client: ClientT) -> InfoT:
+        """It may have been this process that stood still for the first question."""
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self._describe(client), self._frozen_after / 2)
+        return await asyncio.wait_for(self._describe(client), self._frozen_after / 2)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -4,12 +4,16 @@ from collections.abc import Collection
 
 from judgeloop_common.errors import InputError
 
+SECOND_JUDGE = "@second"
+"""The task NAME@second gives a second opinion on NAME's samples, and is never trained against."""
+
 
 def resolve_task(name: str | None, tasks: Collection[str]) -> str:
     """The task called `name`, or the longest that `name` begins with. No name means the only task."""
     if not name:
-        if len(tasks) == 1:
-            return next(iter(tasks))
+        firsts = [task for task in tasks if not task.endswith(SECOND_JUDGE)] or list(tasks)
+        if len(firsts) == 1:
+            return firsts[0]
         raise InputError(f"No task is named, and the judge has several: {', '.join(sorted(tasks))}.")
     matches = [task for task in tasks if name.startswith(task)]
     if not matches:

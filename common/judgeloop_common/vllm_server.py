@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import sysconfig
-from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from shutil import which
@@ -21,6 +20,8 @@ from judgeloop_common.recipe.vllm import VllmLaunch
 
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _EXCEPTION = re.compile(r"\b\w*(Error|Exception|error): .*")
+_WRONG_SETTINGS = re.compile(r"(error|ValueError|ValidationError): (?!.*(Free memory|profiling))")
+"""A flag or model that vLLM refuses. Memory that another process holds may be free by the next start."""
 
 
 class VllmServer:
@@ -28,17 +29,16 @@ class VllmServer:
         self.url = f"http://127.0.0.1:{port}"
         self.api_key = api_key
         self._process = process
-        self._errors: deque[str] = deque(maxlen=50)
+        self._cause = ""
         self._relay = asyncio.create_task(self._relay_output())
 
     async def died(self) -> NoReturn:
         """Raises when the server ends."""
         code = await exit_code(self._process)
         await asyncio.wait([self._relay], timeout=1)
-        # The engine's error is the cause. The front end's, which follows, only points back to it.
-        causes = [line for line in self._errors if "See root cause above" not in line]
-        cause = f": {causes[-1]}" if causes else ". Its output is in this service's log."
-        raise UnavailableError(f"vLLM {describe_exit(code)}{cause}")
+        cause = self._cause.removeprefix("error: ")
+        detail = f": {cause}" if cause else ". Its output is in this service's log."
+        raise UnavailableError(f"vLLM {describe_exit(code)}{detail}")
 
     async def is_healthy(self) -> bool:
         with suppress(aiohttp.ClientError):
@@ -58,7 +58,10 @@ class VllmServer:
                 f"vLLM did not answer within {timeout_seconds:g} s. "
                 "See this service's log, or raise vllm.start_timeout_seconds."
             ) from None
-        await self.died()
+        try:
+            await self.died()
+        except UnavailableError as error:
+            raise (InputError(error) if _WRONG_SETTINGS.match(self._cause) else error) from None
 
     async def _relay_output(self) -> None:
         assert self._process.stdout
@@ -67,7 +70,10 @@ class VllmServer:
             text = chunk.decode(errors="replace")
             sys.stderr.write(text)
             *lines, partial_line = (partial_line[-2000:] + text).split("\n")
-            self._errors.extend(found[0] for line in lines if (found := _EXCEPTION.search(line[:2000])))
+            for line in lines:
+                # The engine's error is the cause. The front end's, which follows, only points back to it.
+                if (found := _EXCEPTION.search(line[:2000])) and "See root cause above" not in line:
+                    self._cause = found[0]
 
 
 @asynccontextmanager

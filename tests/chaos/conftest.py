@@ -68,13 +68,14 @@ class Cluster:
         return read_lines(self.run_dir / "metrics.jsonl")
 
     def find(self, target):
-        owner = {"learner": "trainer", "vllm": "rollout"}.get(target, target)
+        owner = {"learner": "trainer", "vllm": "rollout", "vllm api": "rollout"}.get(target, target)
         process = psutil.Process(self.processes[owner].pid)
         if target == owner:
             return process
         family = process.children(recursive=True)
-        if target == "vllm":
-            return next(member for member in family if "EngineCore" in member.name())
+        if owner == "rollout":
+            core = next(member for member in family if "EngineCore" in member.name())
+            return core if target == "vllm" else core.parent()
         return family[-1]  # below its guard
 
     def close(self):

@@ -40,8 +40,11 @@ EMBEDDED = {
 VLLM = {
     ("vllm", "kill", "any"): 1,
     ("vllm", "kill", "swap"): 1,
-    ("vllm", "freeze", "any"): 5,
-    ("vllm", "freeze", "swap"): 4,
+    ("vllm", "freeze", "any"): 3,
+    ("vllm", "freeze", "swap"): 3,
+    ("vllm api", "freeze", "any"): 1,
+    ("vllm api", "freeze", "swap"): 1,
+    ("vllm api", "kill", "any"): 1,
     ("vllm", "hang", "swap"): 1,
 }
 SHORT = {("judge", "kill", "any"): 1, ("rollout", "freeze", "swap"): 1, ("learner", "kill", "save"): 1}
@@ -114,8 +117,12 @@ def test_a_run_survives_or_stops_with_its_cause_and_resumes(cluster, plan):
     cluster.advance(1)
     for fault in faults:
         print(fault, "at step", cluster.step, flush=True)
+        stops = len(cluster.causes)
         inflict(cluster, *fault, stream)
         cluster.advance(STALENESS + 2)  # more than was already in the log
+        for cause in cluster.causes[stops:]:
+            assert fault[1] != "freeze", f"a short freeze ended the run: {cause}"
+            assert fault[0].replace("vllm", "rollout").split()[0] in cause
     metrics = cluster.finish(f"train.steps={cluster.step + 30}")
     assert_accounted_for(cluster, metrics)
     print(len(metrics), "steps; stops:", Counter(CAUSE.search(cause)[0] for cause in cluster.causes))

@@ -104,7 +104,7 @@ def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_
         member(family, "serve", "rollout").kill()
         _, errors = process.communicate(timeout=120)
         assert (process.returncode, alive(family)) == (75, [])
-    assert errors.startswith("error: The rollout service was killed")
+    assert errors.splitlines()[-1].startswith("error: The rollout service was killed")
     assert "The rollout service was killed" in read_json(run_dir / "summary.json")["reason"]
 
     with running(recipe) as process:
@@ -135,10 +135,23 @@ def test_a_port_in_use_gives_one_message(tiny_model, tmp_path):
     assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in one_message(result, 2)
 
 
-def test_a_service_that_dies_at_start_gives_one_message(tiny_model, tmp_path):
-    dying = {"command": ["sh", "-c", "echo 'RuntimeError: no CUDA device'; exit 3"]}
+@pytest.mark.parametrize(
+    ("cause", "code"), [("RuntimeError: no CUDA device", 75), ("error: unknown flag", 2)]
+)
+def test_a_service_that_dies_at_start_gives_one_message(tiny_model, tmp_path, cause, code):
+    dying = {"command": ["sh", "-c", f"echo '{cause}'; exit 3"]}
     result = judgeloop("run", write_recipe(tmp_path, tiny_model, rollout={"engine": "vllm", "vllm": dying}))
-    assert "vLLM exited with code 3: RuntimeError: no CUDA device" in one_message(result, 75)
+    assert f"vLLM exited with code 3: {cause.removeprefix('error: ')}" in one_message(result, code)
+
+
+@pytest.mark.chaos
+def test_a_frozen_trainer_does_not_hang_the_command(tiny_model, tmp_path):
+    with running(write_recipe(tmp_path, tiny_model, train={"steps": 10**6, "stall_seconds": 10})) as process:
+        family = after_step(process, tmp_path / "run", 2)
+        member(family, "serve", "trainer").suspend()
+        output, _ = process.communicate(timeout=120)
+        wait_for(lambda: not alive(family))
+    assert (process.returncode, "The trainer has not answered for 10 s" in output) == (75, True)
 
 
 def test_status_never_says_running_of_a_run_that_does_not_answer(tmp_path):

@@ -146,13 +146,14 @@ class FakeJudge(Hooks, judge_pb2_grpc.JudgeServiceServicer):
     def __init__(self):
         super().__init__()
         self.task = pb.TaskInfo(name="task", grader_hash="first")
+        self.other_tasks = []
         self.requests = []
         self.listings = 0
 
     async def ListTasks(self, request, context):
         self.listings += 1
         await self.hook("list")
-        return pb.ListTasksResponse(tasks=[self.task])
+        return pb.ListTasksResponse(tasks=[self.task, *self.other_tasks])
 
     async def Score(self, request, context):
         self.requests.append(request)

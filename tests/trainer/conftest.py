@@ -10,6 +10,7 @@ from judgeloop_rollout import service as rollout_service
 from judgeloop_trainer import service as trainer_service
 from tests.support.fakes import FakeEngine, FakeJudge, FakeLearner
 from tests.support.runs import read_json, read_lines, step_logs, write_recipe
+from tests.support.services import scrape
 
 
 class Rig:
@@ -28,10 +29,10 @@ class Rig:
         self.judge_address = await self.judge_up.enter_async_context(self.judge.listening(port))
 
     @asynccontextmanager
-    async def another_rollout(self, engine, announce=None, port=0):
+    async def another_rollout(self, engine, announce=None, port=0, overrides=()):
         announce = announce or self.folder / f"rollout-{id(engine)}.json"
         settings = f"rollout={{http_port: 0, grpc_port: {port}, max_batch: 512, drain_seconds: 0}}"
-        recipe = load_recipe(Recipe, self.recipe, [settings])
+        recipe = load_recipe(Recipe, self.recipe, [settings, *overrides])
         serving = asyncio.create_task(rollout_service.serve(recipe, announce, engine.open))
         try:
             where = await self.until(lambda: Announcement.read(announce))
@@ -64,6 +65,9 @@ class Rig:
                 return getattr(client, method)()
 
         return await asyncio.to_thread(call)
+
+    def scrape(self):
+        return scrape(Announcement.read(self.run_dir / "services/trainer.json").http_url)
 
     async def until(self, condition):
         async with asyncio.timeout(60):

@@ -183,3 +183,26 @@ async def test_a_pause_is_no_stall(rig):
     await asyncio.sleep(2.5)
     await rig.ask("resume")
     assert len(await training) == 5
+
+
+async def test_a_replica_that_restarts_with_another_model_is_probed_at_once(rig):
+    async def restart_after_step_two():
+        if len(rig.learner.weights) == 2:
+            await rig.stop_rollout()
+            await asyncio.sleep(1.5)  # longer than the trainer takes to notice
+            rig.engine.probe_logprob = -2
+            await rig.start_rollout(int(rig.rollout_address.rpartition(":")[2]))
+            await asyncio.sleep(1.5)
+
+    rig.learner.before["export"] = restart_after_step_two
+    with pytest.raises(InputError, match="disagree"):
+        await rig.train("train.max_staleness=0")
+    assert len(rig.metrics) == 2
+
+
+async def test_a_service_that_took_an_announced_port_gets_no_work(rig, tmp_path):
+    stranger = FakeJudge()
+    async with stranger.listening() as address:
+        Announcement("judge", "", address, "one that was killed").write(tmp_path / "found/judge-old.json")
+        assert no_failures(await rig.train(f"discovery={tmp_path}/found"), 5)
+    assert not (stranger.listings or stranger.requests)

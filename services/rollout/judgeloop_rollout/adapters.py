@@ -38,6 +38,9 @@ class Adapters:
         self.named: dict[str, LoadedPolicy] = {}
         """Those that people have loaded over HTTP, which training never samples from."""
         self.loaded = 0
+        self.loading = 0
+        self.loads = 0
+        """That the engine has completed. One that it failed or is stuck in is no sign of life."""
         self._engine: Engine | None = None
         self._folder = folder
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -51,9 +54,11 @@ class Adapters:
     async def attach(self, engine: Engine) -> None:
         for kept in (self.newest, *self.named.values()):
             if kept.adapter:
-                await engine.unload(kept.adapter)  # an attached server may only have been frozen
-                before, kept.adapter = kept.adapter, _new_name(kept.policy)
-                await engine.load(kept.adapter, (self._folder / before).rename(self._folder / kept.adapter))
+                with self._engine_loading():
+                    await engine.unload(kept.adapter)  # an attached server may only have been frozen
+                    before, kept.adapter = kept.adapter, _new_name(kept.policy)
+                    folder = (self._folder / before).rename(self._folder / kept.adapter)
+                    await engine.load(kept.adapter, folder)
         self._engine = engine
 
     def detach(self) -> None:
@@ -104,9 +109,10 @@ class Adapters:
         spare = LoadedPolicy(header.policy, adapter)
         try:
             engine = self.engine
-            await engine.load(adapter, self._folder / adapter)
-            if header.HasField("probe"):
-                await require_agreement(engine, header.probe, adapter)
+            with self._engine_loading():
+                await engine.load(adapter, self._folder / adapter)
+                if header.HasField("probe"):
+                    await require_agreement(engine, header.probe, adapter)
             if engine is not self.engine:
                 raise UnavailableError("The engine restarted while the adapter was loading.")
             if name is not None:
@@ -115,6 +121,15 @@ class Adapters:
                 spare, self.newest = self.newest, spare
         finally:
             self._retire_if_unused(spare)
+
+    @contextmanager
+    def _engine_loading(self) -> Iterator[None]:
+        self.loading += 1
+        try:
+            yield
+            self.loads += 1
+        finally:
+            self.loading -= 1
 
     def _retire_if_unused(self, loaded: LoadedPolicy) -> None:
         if loaded.adapter and not loaded.users and loaded not in (self.newest, *self.named.values()):
@@ -154,7 +169,7 @@ async def _store(header: pb.AdapterHeader, chunks: AsyncIterator[bytes], folder:
                 digest.update(chunk)
                 file.write(chunk)
     except OSError as error:
-        raise JudgeloopError(
+        raise UnavailableError(
             f"Cannot write to {folder}: {error.strerror}. See rollout.adapter_dir."
         ) from None
     if digest.hexdigest() != header.sha256:

@@ -41,6 +41,8 @@ class OpenAiFront:
         self._recipe = recipe
         self._workload = workload
         self._adapters = adapters
+        # A caller that stops reading holds its place in the engine, which would then look stalled.
+        self._patience = min(recipe.rollout.stall_seconds / 2, 60)
         self.router = APIRouter(prefix="/v1")
         self.router.get("/models")(self.models)
         for route, handler in (
@@ -63,11 +65,11 @@ class OpenAiFront:
 
     async def completions(self, body: Body) -> Response:
         """OpenAI's Completions API."""
-        return _Relay(self._generate("completions", body))
+        return _Relay(self._generate("completions", body), self._patience)
 
     async def chat_completions(self, body: Body) -> Response:
         """OpenAI's Chat Completions API."""
-        return _Relay(self._generate("chat/completions", body))
+        return _Relay(self._generate("chat/completions", body), self._patience)
 
     async def load_lora_adapter(self, body: Body) -> Response:
         """Serve the PEFT adapter at `lora_path`, inside rollout.lora_dir, as the model `lora_name`."""
@@ -129,8 +131,9 @@ class OpenAiFront:
 class _Relay(Response):
     """Sends what the engine says as it says it, and aborts the request when the caller leaves."""
 
-    def __init__(self, pieces: AsyncGenerator[Head | bytes]) -> None:
+    def __init__(self, pieces: AsyncGenerator[Head | bytes], patience_seconds: float) -> None:
         super().__init__()
+        self._patience = patience_seconds
         self._pieces = pieces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -155,8 +158,11 @@ class _Relay(Response):
                             {"type": "http.response.start", "status": piece.status, "headers": headers}
                         )
                     else:
-                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+                        async with asyncio.timeout(self._patience):
+                            await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})
+        except TimeoutError:
+            pass  # an unfinished response closes the connection
         except JudgeloopError as error:
             if not started:  # after that, only a broken connection can tell the caller
                 await _error(error)(scope, receive, send)

@@ -45,12 +45,7 @@ class Keeper:
                 log.warning("Restarting the engine: %s", error)
 
     async def _serve(self, engine: Engine) -> NoReturn:
-        await self.adapters.attach(engine)
-        self._has_served, self.server.stalled = True, None
-        self.workload.set_down(None)
-        await self.server.set_ready()
-        log.info("The %s engine serves %s", self.recipe.rollout.engine, self.recipe.model.name)
-        ends = [asyncio.create_task(end) for end in (engine.died(), self._stalled(engine))]
+        ends = [asyncio.create_task(end) for end in (self._live(engine), self._stalled(engine))]
         try:
             await next(asyncio.as_completed(ends))
         except asyncio.CancelledError:
@@ -64,6 +59,14 @@ class Keeper:
             self.workload.set_down("restart")
             await self.server.set_ready(False)
 
+    async def _live(self, engine: Engine) -> NoReturn:
+        await self.adapters.attach(engine)
+        self._has_served, self.server.stalled = True, None
+        self.workload.set_down(None)
+        await self.server.set_ready()
+        log.info("The %s engine serves %s", self.recipe.rollout.engine, self.recipe.model.name)
+        await engine.died()
+
     async def _stalled(self, engine: Engine) -> NoReturn:
         limit = self.recipe.rollout.stall_seconds
 
@@ -71,7 +74,8 @@ class Keeper:
             with suppress(UnavailableError, TimeoutError):
                 async with asyncio.timeout(min(limit / 5, 4)):
                     counters = await engine.progress()
-                return (counters, self.workload.swaps) if self.workload.busy else None
+                busy = self.workload.admission.running or self.adapters.loading
+                return (counters, self.adapters.loads) if busy else None
             return "no answer"
 
         await until_stalled(progress, lambda: limit)

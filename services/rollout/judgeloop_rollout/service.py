@@ -1,15 +1,15 @@
 """Puts the rollout service together: the server, the engine, and the adapters on it."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from judgeloop_common.errors import InputError, require_extra
+from judgeloop_common.errors import require_extra
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import rollout_pb2, rollout_pb2_grpc
+from judgeloop_rollout.adapter_folder import adapter_folder
 from judgeloop_rollout.adapters import Adapters
 from judgeloop_rollout.engines import Engine
 from judgeloop_rollout.engines.vllm_launch import open_vllm
@@ -38,8 +38,8 @@ async def serve(
 ) -> None:
     """Serve until cancelled, or until the engine cannot be kept alive."""
     server = Server("rollout", recipe.rollout, rollout_pb2.DESCRIPTOR)
-    with _adapter_folder(recipe.rollout.adapter_dir) as folder:
-        adapters = Adapters(Path(folder))
+    with adapter_folder(recipe.rollout.adapter_dir) as folder:
+        adapters = Adapters(folder)
         workload = Workload(recipe.rollout.batch_size, RolloutMetrics(server.registry), adapters)
         rollout_pb2_grpc.add_RolloutServiceServicer_to_server(
             RolloutFront(recipe, workload, adapters), server.grpc
@@ -49,17 +49,3 @@ async def serve(
             await Keeper(recipe, server, workload, adapters).keep(
                 open_engine or ENGINES[recipe.rollout.engine]
             )
-
-
-def _adapter_folder(parent: Path | None) -> tempfile.TemporaryDirectory[str]:
-    try:
-        if parent is not None:
-            parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(
-            prefix="judgeloop-adapters-", dir=parent, ignore_cleanup_errors=True
-        )
-    except OSError as error:
-        raise InputError(f"rollout.adapter_dir: cannot write to {parent}: {error.strerror}.") from None
-    if parent is not None:
-        Path(folder.name).chmod(0o755)  # an attached server may run as another user
-    return folder

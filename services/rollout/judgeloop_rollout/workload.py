@@ -14,17 +14,12 @@ class Workload:
         self.metrics = metrics
         self.admission = Admission(capacity, self._note_activity)
         self.samples = 0
-        self.swaps = 0
         self._swapping = 0
         self._down_for: str | None = STARTUP
         metrics.queue.labels("waiting").set_function(lambda: self.admission.waiting)
         metrics.queue.labels("running").set_function(lambda: self.admission.running)
         metrics.version.set_function(lambda: adapters.newest.policy.version)
         metrics.adapters.set_function(lambda: adapters.loaded)
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.admission.running or self._swapping)
 
     def count_sample(self, tokens: int) -> None:
         self.samples += 1
@@ -40,7 +35,6 @@ class Workload:
                 yield
         finally:
             self._swapping -= 1
-            self.swaps += 1
             self._note_activity()
 
     def set_down(self, cause: str | None) -> None:

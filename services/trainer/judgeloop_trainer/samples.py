@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 from judgeloop_common.v1 import judge_pb2
 from judgeloop_trainer.learner.messages import Logprobs, Tokens
 
@@ -53,6 +55,12 @@ class Sample:
     @property
     def reward(self) -> float | None:
         return self.verdict.score if self.verdict else None
+
+    @property
+    def repetition(self) -> float:
+        """The share of its pairs of tokens that have come before in it."""
+        pairs = self.tokens[:-1].astype(np.int64) << 32 | self.tokens[1:]
+        return 1 - len(np.unique(pairs)) / len(pairs) if len(pairs) else 0.0
 
 
 @dataclass

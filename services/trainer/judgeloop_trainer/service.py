@@ -4,18 +4,20 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
+from pathlib import Path
 
 from judgeloop_client.judge_pool import JudgePool
 from judgeloop_client.replicas import ReplicaSet, Source
 from judgeloop_client.rollout_rpc import RolloutRpc
-from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import trainer_pb2, trainer_pb2_grpc
 from judgeloop_trainer.coordinator.controls import Controls, Interrupted, Stopped
 from judgeloop_trainer.coordinator.coordinator import Coordinator
 from judgeloop_trainer.coordinator.learner_process import LearnerProcess, open_learner
+from judgeloop_trainer.coordinator.mirroring import kept_up
 from judgeloop_trainer.coordinator.progress import Progress
 from judgeloop_trainer.coordinator.sampling import Sampler
 from judgeloop_trainer.coordinator.scoring import Scorer
@@ -23,9 +25,12 @@ from judgeloop_trainer.coordinator.startup import start
 from judgeloop_trainer.coordinator.watchdog import Watchdog
 from judgeloop_trainer.grpc_front import TrainerFront
 from judgeloop_trainer.metrics import TrainerCollector
+from judgeloop_trainer.oversight.second_judge import SecondJudge
+from judgeloop_trainer.report import add_routes, write_report
 from judgeloop_trainer.run_folder import manifest
 from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
 from judgeloop_trainer.run_folder.lock import exclusive
+from judgeloop_trainer.run_folder.mirror import Mirror
 from judgeloop_trainer.tracking import open_trackers
 
 log = logging.getLogger(__name__)
@@ -55,20 +60,21 @@ async def serve(recipe: Recipe, learner_opener: LearnerOpener = open_learner) ->
 
 async def _train(recipe: Recipe, learner_opener: LearnerOpener) -> None:
     async with AsyncExitStack() as stack:
-        manifest.refuse_changes(recipe)
-        stack.enter_context(exclusive(recipe.run_dir))
-        progress = Progress(RunFolder(recipe.run_dir), recipe.train.max_cost)
+        progress = await _open_run(recipe, stack)
         controls = Controls(progress.ledger)
         _end_on_signals(controls)
 
         server = Server("trainer", recipe.trainer, trainer_pb2.DESCRIPTOR)
+        add_routes(server.app, recipe.run_dir)
+        stack.push_async_callback(_write_report, recipe.run_dir)
         server.registry.register(TrainerCollector(progress))
         trainer_pb2_grpc.add_TrainerServiceServicer_to_server(TrainerFront(progress, controls), server.grpc)
         await stack.enter_async_context(server.listening(recipe.run_dir / "services" / "trainer.json"))
         await server.set_ready()
         stack.callback(progress.close)
 
-        scorer, sampler = _connect(recipe, stack)
+        judges, sampler = _connect(recipe, stack)
+        scorer = Scorer(judges, recipe.train.outage_seconds)
         learner = await stack.enter_async_context(learner_opener())
         watchdog = asyncio.create_task(Watchdog(recipe, progress, learner, controls, server).watch())
         stack.callback(watchdog.cancel)
@@ -78,10 +84,23 @@ async def _train(recipe: Recipe, learner_opener: LearnerOpener) -> None:
         track = stack.enter_context(open_trackers(recipe))
         progress.step_listeners += [_log_step, lambda metrics: track(metrics["step"], metrics)]
         progress.validation_listeners.append(lambda metrics: track(metrics["step"], {"val": metrics}))
-        await Coordinator(started, learner, controls, progress).run()
+        second_judge = stack.enter_context(closing(SecondJudge(recipe, judges, progress)))
+        await Coordinator(started, learner, controls, progress, second_judge).run()
 
 
-def _connect(recipe: Recipe, stack: AsyncExitStack) -> tuple[Scorer, Sampler]:
+async def _open_run(recipe: Recipe, stack: AsyncExitStack) -> Progress:
+    manifest.refuse_changes(recipe)
+    stack.enter_context(exclusive(recipe.run_dir))
+    mirror = Mirror(recipe.mirror, recipe.run_dir) if recipe.mirror else None
+    if mirror and await asyncio.to_thread(mirror.restore):
+        manifest.refuse_changes(recipe)
+    progress = Progress(RunFolder(recipe.run_dir), recipe.train.max_cost)
+    if mirror:
+        progress.checkpoint_listeners.append(await stack.enter_async_context(kept_up(mirror)))
+    return progress
+
+
+def _connect(recipe: Recipe, stack: AsyncExitStack) -> tuple[JudgePool, Sampler]:
     discovery = [recipe.discovery] if recipe.discovery else []
     frozen_after = min(recipe.train.outage_seconds / 3, 30)
     judges = JudgePool([*recipe.judge_addresses, *discovery], frozen_after)
@@ -89,7 +108,16 @@ def _connect(recipe: Recipe, stack: AsyncExitStack) -> tuple[Scorer, Sampler]:
     engines = ReplicaSet("rollout", sources, RolloutRpc, RolloutRpc.get_engine, frozen_after)
     stack.push_async_callback(judges.close)
     stack.push_async_callback(engines.close)
-    return Scorer(judges, recipe.train.outage_seconds), Sampler(engines, recipe)
+    return judges, Sampler(engines, recipe)
+
+
+async def _write_report(run_dir: Path) -> None:
+    """Its failure must not hide why the run ended."""
+    try:
+        if (run_dir / "summary.json").exists():
+            await asyncio.to_thread(write_report, run_dir)
+    except (JudgeloopError, OSError) as error:
+        log.warning("Cannot write report.html: %s", error)
 
 
 def _end_on_signals(controls: Controls) -> None:

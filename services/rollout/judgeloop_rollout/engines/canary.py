@@ -11,8 +11,8 @@ from judgeloop_common.errors import InputError
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
 
 PROMPTS = [list(range(start, start + 8)) for start in (10, 50, 90, 130)]
-LEAST_EFFECT = 1e-3
 
+_LEAST_EFFECT = 1e-3
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _NOISE_VALUES = 65_521  # a prime, so that no two rows of a matrix are the same
 _ENCODINGS = {
@@ -32,7 +32,7 @@ def write_loud_copy(folder: Path, copy: Path) -> None:
     stream = random.Random(0)
     values = [stream.choice((-0.05, 0.05)) for _ in range(_NOISE_VALUES)]
     noise = {dtype: b"".join(map(encode, values)) for dtype, encode in _ENCODINGS.items()}
-    copy.mkdir()
+    copy.mkdir(exist_ok=True)  # an engine that died may have left it
     shutil.copyfile(folder / CONFIG_FILE, copy / CONFIG_FILE)
     with (copy / WEIGHTS_FILE).open("wb") as file:
         file.write(head)
@@ -40,6 +40,14 @@ def write_loud_copy(folder: Path, copy: Path) -> None:
             (start, end), block = entry["data_offsets"], noise[entry["dtype"]]
             file.seek(len(head) + start)
             file.write((block * ((end - start) // len(block) + 1))[: end - start])
+
+
+def had_effect(plain: list[float], adapted: list[float], plain_again: list[float]) -> bool:
+    """In 16 bits logprobs move with the batch, so the effect must stand out from a repeat's difference."""
+    effect, noise = (
+        max(abs(a - b) for a, b in zip(plain, other, strict=True)) for other in (adapted, plain_again)
+    )
+    return effect > max(_LEAST_EFFECT, 3 * noise)
 
 
 def _header(folder: Path) -> tuple[bytes, dict[str, Any]]:

@@ -60,7 +60,7 @@ class VllmEngine:
         self._base_model, self.context_length = card["id"], card["max_model_len"]
         # With one token left to choose, its processed logprob is 0 and its raw one is not.
         probe = {"model": card["id"], "prompt": [7, 11, 13], "max_tokens": 1, "temperature": 1, "top_k": 1}
-        _, (logprob,) = await self._complete(probe)
+        _, (logprob,) = await self._complete(probe, _ADMIN_SECONDS)
         if logprob < -1e-5:
             raise InputError(
                 f"vLLM at {self._url} reports logprobs from before temperature and top-p, which would "
@@ -132,11 +132,13 @@ class VllmEngine:
         await asyncio.to_thread(canary.write_loud_copy, folder, loud)
         await self._load(name, loud)
         try:
-            plain, adapted = [await top_logprobs(self, canary.PROMPTS, each) for each in (None, name)]
+            plain, adapted, again = [
+                await top_logprobs(self, canary.PROMPTS, each) for each in (None, name, None)
+            ]
         finally:
             await self.unload(name)
             shutil.rmtree(loud)
-        if max(abs(a - b) for a, b in zip(plain, adapted, strict=True)) < canary.LEAST_EFFECT:
+        if not canary.had_effect(plain, adapted, again):
             raise InputError("The adapter has no effect on vLLM: its layers' names are not this model's.")
 
     async def _load(self, adapter: str, folder: Path) -> None:
@@ -151,12 +153,12 @@ class VllmEngine:
                 f"vLLM did not load the adapter: {error}{'' if self._server else _ATTACHING}"
             ) from None
 
-    async def _complete(self, body: dict[str, Any]) -> tuple[list[int], list[float]]:
+    async def _complete(
+        self, body: dict[str, Any], timeout: float | None = None
+    ) -> tuple[list[int], list[float]]:
         body = body | {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
         try:
-            (choice,) = json.loads(await self._request("POST", "/v1/completions", body, timeout=None))[
-                "choices"
-            ]
+            (choice,) = json.loads(await self._request("POST", "/v1/completions", body, timeout))["choices"]
         except _NotFoundError:
             self._lost_adapter.set()
             raise

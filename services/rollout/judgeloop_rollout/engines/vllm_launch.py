@@ -21,6 +21,8 @@ from judgeloop_rollout.engines.vllm import VllmEngine
 log = logging.getLogger(__name__)
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_PROBE_PLACES = 16
+"""Beyond the batch, so that a new version's probe does not wait for long samples to end."""
 
 
 @asynccontextmanager
@@ -74,7 +76,7 @@ def _flags(recipe: RolloutRecipe) -> list[str]:
     flags = ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching", "--enable-lora"]
     flags += ["--max-lora-rank", str(next((size for size in _RANKS if size >= rank), rank))]
     flags += ["--max-loras", str(recipe.train.max_staleness + 2)]
-    flags += ["--max-num-seqs", str(recipe.rollout.batch_size)]
+    flags += ["--max-num-seqs", str(recipe.rollout.batch_size + _PROBE_PLACES)]
     if model.dtype != "auto":
         flags += ["--dtype", model.dtype]
     if model.tokenizer:

@@ -6,11 +6,11 @@ from judgeloop_common.errors import InputError
 class Budget:
     def __init__(self, limit: float | None, spent: float) -> None:
         self.spent = spent
-        self._limit = limit
+        self.limit = limit
 
     def require_room(self) -> None:
-        if self._limit is not None and self.spent >= self._limit:
+        if self.limit is not None and self.spent >= self.limit:
             raise InputError(
-                f"The judge has cost {self.spent:.4g}, which reaches train.max_cost ({self._limit:g}). "
+                f"The judge has cost {self.spent:.4g}, which reaches train.max_cost ({self.limit:g}). "
                 "Raise it to go on."
             )

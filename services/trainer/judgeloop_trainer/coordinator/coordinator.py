@@ -5,6 +5,7 @@ Each part has one job, and none refers back to the coordinator:
 - `Admission` assigns rows to steps, and starts them within the staleness bound.
 - `Pipeline` takes a group through the `Sampler` and the `Scorer`, and into the log.
 - `StepTrainer` feeds a step's groups to the learner as they arrive.
+- `SecondJudge` and `Alarms` look at committed steps for a reward that is being gamed.
 - `Controls` holds what was asked of the run, and what failed in the background.
 - `Progress` is what the fronts report.
 """
@@ -25,6 +26,8 @@ from judgeloop_trainer.coordinator.progress import Progress
 from judgeloop_trainer.coordinator.startup import Started
 from judgeloop_trainer.coordinator.training import StepResult, StepTrainer
 from judgeloop_trainer.coordinator.validation import validate
+from judgeloop_trainer.oversight.alarms import Alarms
+from judgeloop_trainer.oversight.second_judge import SecondJudge
 from judgeloop_trainer.run_folder.checkpoints import RunPosition, folder_written_atomically
 from judgeloop_trainer.run_folder.folder import Metrics
 
@@ -33,7 +36,12 @@ log = logging.getLogger(__name__)
 
 class Coordinator:
     def __init__(
-        self, started: Started, learner: LearnerProcess, controls: Controls, progress: Progress
+        self,
+        started: Started,
+        learner: LearnerProcess,
+        controls: Controls,
+        progress: Progress,
+        second_judge: SecondJudge,
     ) -> None:
         self._started = started
         self._learner = learner
@@ -47,6 +55,7 @@ class Coordinator:
         steps = range(progress.step + 1, progress.total_steps + 1)
         self._admission = Admission(started.pipeline, self._rows, self._folder, controls, steps)
         self._prober = Prober(recipe, started.pipeline.tokenizer)
+        self._second_judge, self._alarms = second_judge, Alarms(recipe.oversight, progress)
         self._laps = Laps(self._ledger)
         self._saved_at = time.monotonic()
         controls.save = self._save
@@ -74,6 +83,9 @@ class Coordinator:
             await self._advance()
         await self._finish_validation(self._start_validation(due=True))
         await self._save()
+        with self._ledger.during("validation"):
+            await self._controls.wait(self._second_judge.finish())
+        self._alarms.check()
         with folder_written_atomically(self._folder.path / "adapter") as folder:
             await self._learner.save_adapter(folder)
             self._started.pipeline.tokenizer.save(folder)
@@ -84,8 +96,14 @@ class Coordinator:
             metrics = step_metrics(step, result)
             step.log.commit(metrics | self._laps.lap(metrics["tokens_generated"]), result.advantages)
         assert step.log.committed
-        self._progress.add_step(step.log.committed["metrics"])
+        is_new = self._progress.add_step(step.log.committed["metrics"])
         self._trainer.weights_moved = False
+        groups = list(step.log.groups.values())
+        self._alarms.add(step.number, groups)
+        if is_new:
+            self._alarms.check()
+            for group in groups:
+                self._second_judge.ask(step.number, group)
 
     async def _advance(self) -> None:
         """What follows each new version: publish it, admit the steps that it allows, validate, save."""
@@ -136,6 +154,8 @@ class Coordinator:
                 log.info("Saved %s", checkpoints.path(step))
             checkpoints.tidy(self._config.keep_checkpoints, self._folder.best_step())
         self._saved_at = time.monotonic()
+        for listener in self._progress.checkpoint_listeners:
+            listener()
         return step, checkpoints.path(step)
 
     async def _end_early(self, error: Exception) -> None:

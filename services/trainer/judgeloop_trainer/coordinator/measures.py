@@ -29,6 +29,8 @@ def sample_metrics(log: RolloutLog) -> Metrics:
         "samples_failed": sum(verdict.status == "failed" for verdict in verdicts),
         "samples_rejected": sum(verdict.status == "rejected" for verdict in verdicts),
         "samples_truncated": sum(sample.truncated for sample in samples),
+        "length_mean": _mean(len(sample.tokens) for sample in samples),
+        "repetition_mean": _mean(sample.repetition for sample in samples),
         "tokens_generated": sum(len(sample.tokens) for sample in samples),
         "cost": log.cost,
     }

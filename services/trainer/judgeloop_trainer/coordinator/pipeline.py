@@ -80,7 +80,7 @@ class Pipeline:
             if scored and (task := self.scorer.tasks.get(group.task)):
                 asked = [sample for sample in scored if sample.verdict and sample.verdict.usage]
                 samples = scored if task.needs_group else (asked or scored)[:1]
-                self.scorer.remember(_score_request(group, samples), asked_model=bool(asked))
+                self.scorer.remember(score_request(group, samples), asked_model=bool(asked))
 
     async def complete(self, group: Group, order: Order, journey: Journey) -> None:
         """Generate and judge whatever the log lacks of this group."""
@@ -147,7 +147,7 @@ class Pipeline:
         journey.move(indices, "judge")
         self.budget.require_room()
         try:
-            replies = await self.scorer.score(_score_request(group, samples), charge)
+            replies = await self.scorer.score(score_request(group, samples), charge)
         except InputError as error:
             raise InputError(f"{error} (while scoring {group.origin})") from None
         mask_rejected = self.scorer.tasks[group.task].mask_rejected
@@ -168,7 +168,7 @@ def _sample_id(group: Group, index: int) -> str:
     return f"{'val' if group.epoch == VALIDATION_EPOCH else 'train'}-{group.id}-{index}"
 
 
-def _score_request(group: Group, samples: list[Sample]) -> judge_pb2.ScoreRequest:
+def score_request(group: Group, samples: list[Sample]) -> judge_pb2.ScoreRequest:
     responses = [
         judge_pb2.Response(
             id=_sample_id(group, sample.index),

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from judgeloop_common.ledger import Ledger
+from judgeloop_common.recipe.oversight import AlarmKind
 from judgeloop_trainer.coordinator.budget import Budget
 from judgeloop_trainer.coordinator.journey import STAGES, Traffic
 from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
@@ -22,19 +23,24 @@ class Progress:
         self.ledger = Ledger("judgeloop_trainer_learner", IDLE_CAUSES)
         self.traffic = Traffic()
         self.budget = Budget(max_cost, folder.cost())
+        self.alarms_up: set[AlarmKind] = set()
+        self.stalled = False
         self.step_listeners: list[Callable[[Metrics], object]] = []
         self.validation_listeners: list[Callable[[Metrics], object]] = []
+        self.checkpoint_listeners: list[Callable[[], object]] = []
         self._started = time.monotonic()
         self._changed = asyncio.Event()
 
-    def add_step(self, metrics: Metrics) -> None:
-        """A replayed step has its line already, unless the crash fell just after its commit."""
+    def add_step(self, metrics: Metrics) -> bool:
+        """Whether it is news. A replayed step is not, unless the crash fell just after its commit."""
         self.step = metrics["step"]
-        if self.step > len(self.folder.steps):
-            self.folder.add_step(metrics)
-            for listener in self.step_listeners:
-                listener(metrics)
-            self._notify()
+        if self.step <= len(self.folder.steps):
+            return False
+        self.folder.add_step(metrics)
+        for listener in self.step_listeners:
+            listener(metrics)
+        self._notify()
+        return True
 
     def add_validation(self, metrics: Metrics) -> None:
         self.folder.add_validation(metrics)
@@ -72,6 +78,7 @@ class Progress:
             "val_reward_after": rewards.get(self.step) if self.step else None,
             "best_step": self.folder.best_step(),
             "cost": self.budget.spent,
+            "alarms": sorted({alarm["kind"] for alarm in self.folder.alarms}),
             "wall_seconds": time.monotonic() - self._started,
             "compute_seconds": compute,
             "idle_seconds": idle,

@@ -25,6 +25,7 @@ Engine = Replica[RolloutRpc, pb.GetEngineResponse]
 
 @dataclass
 class _Holding:
+    times_up: int
     version: int = -1
     probed: int = -PROBE_EVERY
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -113,7 +114,9 @@ class Sampler:
         return least_loaded(self._engines.up)
 
     async def _bring_up_to(self, engine: Engine, needed: int) -> None:
-        holding = self._holdings.setdefault(engine, _Holding())
+        holding = self._holdings.get(engine)
+        if holding is None or holding.times_up != engine.times_up:
+            holding = self._holdings[engine] = _Holding(engine.times_up)
         if holding.version >= needed:
             return
         async with holding.sending:

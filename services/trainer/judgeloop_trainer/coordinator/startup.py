@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.routing import resolve_task
+from judgeloop_common.routing import SECOND_JUDGE, resolve_task
 from judgeloop_trainer import schedule
 from judgeloop_trainer.coordinator.learner_process import LearnerProcess, learner_settings
 from judgeloop_trainer.coordinator.pipeline import Pipeline
@@ -54,6 +56,7 @@ async def start(
     named = train.tasks | (val.tasks if val else set())
     await scorer.connect(named)
     used = {resolve_task(name, scorer.tasks) for name in named}
+    _check_second_judges(used, scorer.tasks.keys())
     manifest.record_start(
         recipe,
         data={"train": train.digest, "val": val.digest if val else None},
@@ -79,6 +82,14 @@ async def _start_learner(
         # vLLM sizes its cache by the memory that goes while it starts, whoever takes it.
         await asyncio.wait(services)
     return await learner.start(learner_settings(recipe))
+
+
+def _check_second_judges(used: set[str], served: Collection[str]) -> None:
+    for name in served:
+        if name.endswith(SECOND_JUDGE) and name in used:
+            raise InputError(f"The task `{name}` is a second judge, so no row may be trained against it.")
+        if name.endswith(SECOND_JUDGE) and name.removesuffix(SECOND_JUDGE) not in served:
+            log.warning("The second judge `%s` is not used: there is no task of that name.", name)
 
 
 def _load_data(recipe: Recipe) -> "tuple[PolicyTokenizer, Dataset, Dataset | None]":

@@ -28,6 +28,7 @@ class Watchdog:
         while True:
             await until_stalled(self._progress, self._limit)
             stage = self.server.stalled = self._stage()
+            self.progress.stalled = True
             stall = UnavailableError(
                 f"The run stalled in the stage `{stage}`: nothing was finished for {self._limit():g} s "
                 "(train.stall_seconds). The stacks are in the trainer's log."

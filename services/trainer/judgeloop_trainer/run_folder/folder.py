@@ -7,7 +7,7 @@ from typing import Any
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.files import sync, write_atomically
-from judgeloop_trainer.run_folder import jsonl
+from judgeloop_trainer.run_folder import jsonl, versions
 from judgeloop_trainer.run_folder.checkpoints import Checkpoints, RunPosition
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 
@@ -22,6 +22,8 @@ class RunFolder:
         self.validations: dict[int, Metrics] = {
             m["step"]: m for m in jsonl.recover(path / "validation.jsonl")
         }
+        self.alarms = self._recover_oversight("alarms.jsonl")
+        self.opinions = [_without_rationale(o) for o in self._recover_oversight("second_opinions.jsonl")]
         (path / "rollouts").mkdir(exist_ok=True)
 
     def log_path(self, kind: str, step: int) -> Path:
@@ -58,7 +60,8 @@ class RunFolder:
             for path in (self.path / "rollouts").glob("val_*.jsonl")
             if int(path.stem.removeprefix("val_")) not in self.validations
         ]
-        finished: float = sum(metrics["cost"] for metrics in (*self.steps, *self.validations.values()))
+        lines = (*self.steps, *self.validations.values(), *self.opinions)
+        finished: float = sum(line["cost"] for line in lines)
         return finished + sum(log.cost for log in (*unfinished, *self.logs_after(len(self.steps))))
 
     def add_step(self, metrics: Metrics) -> None:
@@ -68,6 +71,14 @@ class RunFolder:
     def add_validation(self, metrics: Metrics) -> None:
         self._append("validation.jsonl", metrics)
         self.validations[metrics["step"]] = metrics
+
+    def add_alarm(self, alarm: Metrics) -> None:
+        self._append("alarms.jsonl", {"format_version": versions.OVERSIGHT} | alarm)
+        self.alarms.append(alarm)
+
+    def add_opinion(self, opinion: Metrics) -> None:
+        jsonl.append(self.path / "second_opinions.jsonl", {"format_version": versions.OVERSIGHT} | opinion)
+        self.opinions.append(_without_rationale(opinion))
 
     def best_step(self) -> int | None:
         """The trained step with the highest validation reward; of equals, the first."""
@@ -85,6 +96,16 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
 
+    def _recover_oversight(self, name: str) -> list[Metrics]:
+        lines = jsonl.recover(self.path / name)
+        for line in lines:
+            versions.require_known(line, versions.OVERSIGHT, self.path / name)
+        return lines
+
     def _append(self, name: str, metrics: Metrics) -> None:
         jsonl.append(self.path / name, metrics)
         sync(self.path / name)
+
+
+def _without_rationale(opinion: Metrics) -> Metrics:
+    return {key: value for key, value in opinion.items() if key != "rationale"}

@@ -8,6 +8,8 @@ from judgeloop_common.errors import InputError
 RUN_FOLDER = 1
 ROLLOUT_LOG = 1
 CHECKPOINT = 1
+OVERSIGHT = 1
+"""Of each line in alarms.jsonl and second_opinions.jsonl."""
 
 
 def require_known(stored: dict[str, Any], newest: int, path: Path) -> None:

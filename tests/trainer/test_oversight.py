@@ -1,0 +1,129 @@
+"""The second judge and the alarms: the rules on made-up histories, and whole runs around fake models."""
+
+import asyncio
+import json
+import random
+
+import numpy as np
+import pytest
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_trainer.oversight.signs import SIGNS, History
+from judgeloop_trainer.samples import Sample
+from tests.support.fakes import failed, scored
+from tests.support.runs import read_lines
+
+STEADY = {"reward_mean": 0.3, "reward_std": 0.2, "length_mean": 100, "repetition_mean": 0.05, "entropy": 1.0}
+STEADY |= {"groups_trained": 8, "groups_flat": 1, "groups_filtered": 0}
+
+
+def signs(steps, opinions=()):
+    return {kind for kind, sign in SIGNS.items() if sign(History(steps, opinions, window=5))}
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ({"reward_mean": 0.9, "entropy": 0.4, "length_mean": 130}, set()),
+        ({"reward_mean": 0.6, "length_mean": 200}, {"length"}),
+        ({"reward_mean": 0.6, "repetition_mean": 0.3}, {"repetition"}),
+        ({"length_mean": 200, "repetition_mean": 0.3}, set()),  # they do not pay
+        ({"entropy": 0.05}, {"entropy"}),
+        ({"groups_flat": 5}, {"flat"}),
+        ({"groups_flat": 0, "groups_filtered": 9}, {"flat"}),
+        ({"entropy": None, "reward_mean": None, "reward_std": None}, set()),
+    ],
+)
+def test_each_sign_is_seen_alone(later, expected):
+    assert signs([STEADY] * 7 + [STEADY | later] * 5) == expected
+    assert not signs([STEADY | later] * 4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noisy_judges_diverge_only_when_their_gap_grows(seed):
+    stream = random.Random(seed)
+
+    def opinions(gap):
+        return [
+            {"step": step, "reward": 0.5 + gap(step) + stream.gauss(0, 0.2), "score": stream.gauss(0.5, 0.2)}
+            for step in range(1, 41)
+            for _ in range(8)
+        ]
+
+    assert not signs([STEADY] * 40, opinions(lambda step: 0.15))  # a judge that is only more lenient
+    assert signs([STEADY] * 40, opinions(lambda step: step / 80)) == {"divergence"}
+    assert signs([STEADY] * 40, opinions(lambda step: -0.8)) == {"divergence"}
+
+
+@pytest.mark.parametrize(("tokens", "share"), [([1], 0), ([1, 2, 3, 1], 0), ([1, 2, 1, 2, 1], 0.5)])
+def test_repetition_is_the_share_of_pairs_seen_before(tokens, share):
+    assert Sample(0, 0, np.array(tokens, np.int32), np.zeros(0), False, "").repetition == share
+
+
+def second_judge(rig, verdict, **task):
+    async def hook(request, response):
+        return await verdict(int(response.id.split("-")[1])) if request.task == "task@second" else None
+
+    rig.judge.other_tasks = [pb.TaskInfo(name="task@second", grader_hash="second", **task)]
+    rig.judge.before["verdict"] = hook
+    rig.write(val_rows=0)
+
+
+async def test_a_second_judge_that_parts_from_the_first_raises_one_alarm_and_changes_no_training(rig, caplog):
+    async def sours(group):
+        return scored(0.5 if group < 16 else -1.0, cost=0.25)
+
+    rig.write(val_rows=0)
+    await rig.train("train.steps=16", f"run_dir={rig.folder}/unwatched")
+    unwatched = rig.learner.weights
+    second_judge(rig, sours)
+    for steps in (14, 16):
+        await rig.train(f"train.steps={steps}", "oversight.second_judge_share=0.5")
+    assert rig.learner.weights == unwatched
+    opinions = read_lines(rig.run_dir / "second_opinions.jsonl")
+    assert len({(line["group"], line["index"]) for line in opinions}) == len(opinions) == 16 * 8 / 2
+    assert (rig.summary["cost"], rig.summary["alarms"]) == (16, ["divergence"])
+    (alarm,) = read_lines(rig.run_dir / "alarms.jsonl")
+    assert len(alarm["samples"]) == 5
+    assert all(
+        at["group"] >= 16 and at["group"] in rig.logs[at["step"] - 1].groups for at in alarm["samples"]
+    )
+    assert "report.html#step={step}&group={group}&sample={index}".format(**alarm["samples"][0]) in caplog.text
+
+
+async def test_a_second_judge_that_hangs_or_fails_holds_up_no_step(rig):
+    async def fails_at_the_very_end(group):
+        await rig.until(lambda: rig.saved == [5])
+        return failed(pb.FAILURE_PERMANENT)
+
+    second_judge(rig, fails_at_the_very_end, needs_group=True)
+    assert len(await rig.train("oversight.second_judge_share=0.2")) == 5
+    opinions = read_lines(rig.run_dir / "second_opinions.jsonl")
+    assert sorted((line["group"], line["score"]) for line in opinions) == [(0, None)] * 4 + [(5, None)] * 4
+    assert rig.summary["status"] == "finished"
+
+
+async def test_no_row_is_trained_against_the_second_judge(rig):
+    second_judge(rig, None)
+    rows = [json.dumps({"prompt": f"row {i}", "task": "task@second"}) for i in range(4)]
+    (rig.folder / "train.jsonl").write_text("\n".join(rows))
+    with pytest.raises(InputError, match="is a second judge"):
+        await rig.train()
+
+
+async def test_an_alarm_shows_in_the_metrics_unless_it_is_muted(rig):
+    async def always_one(*_):
+        return scored(1)
+
+    async def note_metrics():
+        gauges.append(await asyncio.to_thread(rig.scrape))
+
+    gauges, flat = [], 'judgeloop_trainer_alarm{kind="flat"}'
+    rig.judge.before["verdict"], rig.learner.before["save"] = always_one, note_metrics
+    await rig.train("train.steps=5", "oversight.mute=[flat]")
+    await rig.train("train.steps=7")
+    assert [each[flat] for each in gauges] == [0, 1]
+    (alarm,) = read_lines(rig.run_dir / "alarms.jsonl")
+    assert (alarm["step"], alarm["kind"], alarm["samples"][0]["step"]) == (6, "flat", 6)
+    assert "groups are flat" in alarm["message"] and rig.summary["alarms"] == ["flat"]
