@@ -58,6 +58,12 @@ def test_a_file_reads_as_the_clean_one(load, write, name):
     assert dataset.digest == load(write("clean.jsonl", JSONL)).digest
 
 
+def test_a_guessed_code_page_is_reported_once(load, write, caplog):
+    load(write("windows.jsonl", SAVED["windows.jsonl"] * 2))
+    [warning] = caplog.messages
+    assert "windows.jsonl is not UTF-8" in warning and "Café" in warning
+
+
 def test_parquet_reads_as_the_clean_one(load, write, tmp_path):
     table = pa.Table.from_pylist([row | {"unused": None, "nan": float("nan")} for row in ROWS])
     pq.write_table(table, tmp_path / "rows.parquet")
@@ -82,6 +88,7 @@ BROKEN = {
     "empty.csv": ("", "has no rows"),
     "comma.csv": ("prompt,reference\na,1\nwell, then,2\n", "row 3: it has 3 cells and the header has 2"),
     "quote.csv": ('prompt,reference\na,1\n"b,2\nc,3\n', "row 3: this is not valid CSV"),
+    "inches.tsv": ('prompt\treference\n"Twelve\t1\nor 12"\t2\n', "row 2: a quote at the start of a cell"),
     "twice.csv": ("prompt,prompt\na,b\n", "row 1: two columns are called `prompt`"),
     "headless.csv": ("What is 2+2?,4\n", "no header names"),
     "book.xlsx": (b"PK\x03\x04...", "Export it as CSV"),

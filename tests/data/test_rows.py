@@ -53,6 +53,25 @@ def test_a_bad_row_is_named(load, write, row, cause):
         load(write("rows.jsonl", [{"prompt": "fine"}, row]))
 
 
+def test_extra_info_never_overrides_a_rows_own_columns(load, write):
+    own = {"prompt": "Own", "data_source": "math", "reward_model": {"ground_truth": "4"}}
+    rows = [
+        own | {"extra_info": {"task": "other", "reference": "a citation", "prompt": "Other"}},
+        own | {"task": " ", "reference": ""},
+        {"messages": "Own", "reference": "4", "extra_info": {"task": "math", "prompt": "Other"}},
+    ]
+    for row in load(write("rows.jsonl", rows)):
+        assert (row.prompt, row.task, row.reference) == ("Own", "math", "4")
+
+
+def test_a_field_may_have_the_name_of_a_function(load, write):
+    rows = [{"range": "R", "meta": {"items": "I"}, "name": "n"}]
+    template = (
+        "{{ range }} {{ meta.items }} {{ name.upper() }}{% for key in meta.keys() %} {{ key }}{% endfor %}"
+    )
+    assert load(write("rows.jsonl", rows), prompt_template=template)[0].prompt == "R I N items"
+
+
 def test_overlong_prompts_are_left_out_counted_and_named(load, write):
     path = write("rows.jsonl", [{"prompt": "a"}, {"prompt": "b" * 50}, {"prompt": "c"}])
     dataset = load(path, max_prompt_tokens=20)
@@ -84,6 +103,9 @@ def test_fields_and_templates_shape_a_row(load, write):
     [
         ({"prompt_template": "{{ qestion }}"}, "row 1: .*'qestion' is undefined. The row has: question"),
         ({"prompt_template": "{{ question.__class__.__mro__ }}"}, "row 1: .*unsafe"),
+        ({"prompt_template": "{{ question.title }}"}, "row 1: .*`title` is not a field"),
+        ({"prompt_template": "{{ question['title'] }}"}, "row 1: .*`title` is not a field"),
+        ({"prompt_template": "{{ question }} {{ range }}"}, "row 1: .*`range` is not a field"),
         ({"prompt_template": "a\n{{ question"}, "prompt_template, line 2"),
         ({"prompt_template": "Solve {question}"}, "uses no field"),
         ({"fields": {"prompt": "query"}}, "row 1: it has no `query`"),

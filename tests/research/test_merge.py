@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from judgeloop_common.errors import InputError
+from judgeloop_trainer.research.adapters import find_adapter
 from judgeloop_trainer.research.runs import pick_checkpoint
 from tests.support.models import CHAT_TEMPLATE, save_random_adapter, save_tiny_model
 
@@ -90,6 +91,7 @@ def test_a_run_gives_its_best_checkpoint_and_its_own_chat_template(cli, write, t
         step: save_random_adapter(tiny_model, run / f"checkpoints/global_step_{step}", step)
         for step in (9, 10)
     }
+    write("run/manifest.json", [{}])
     with pytest.raises(InputError, match=r"No checkpoint .* was validated"):
         pick_checkpoint(run, "best")
     write(
@@ -105,6 +107,13 @@ def test_a_run_gives_its_best_checkpoint_and_its_own_chat_template(cli, write, t
     saved[10].rename(run / "adapter")
     shutil.rmtree(run / "checkpoints")
     assert pick_checkpoint(run, "latest") == run / "adapter"
+
+
+def test_a_recipe_beside_an_adapter_does_not_make_a_run(adapter, write):
+    write("recipe.yaml", {"model": {"name": "another"}})
+    write("adapter/recipe.yaml", {"model": {"name": "another"}})
+    found = find_adapter(adapter, None)
+    assert (found.folder, found.run) == (adapter, None)
 
 
 def test_a_sloppy_generation_config_does_not_stop_the_merge(cli, tiny_model, adapter, tmp_path):

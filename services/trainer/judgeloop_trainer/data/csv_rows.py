@@ -14,6 +14,10 @@ from judgeloop_trainer.data.text import MAX_ROW_CHARACTERS, RowError
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
 _EXCEL_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
+_STRAY_QUOTE = (
+    "a quote at the start of a cell joins it to lines that look like rows of their own. "
+    'Put that cell in quotes and write its own as "", or save the file as JSON Lines.'
+)
 
 
 def read_csv(lines: Iterator[str], expected: Collection[str]) -> Iterator[tuple[int, Any]]:
@@ -33,6 +37,8 @@ def read_csv(lines: Iterator[str], expected: Collection[str]) -> Iterator[tuple[
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise RowError(number, f"two columns are called `{repeated[0]}`. Rename one.")
         for number, cells in enumerate(table, start + 2):
+            if delimiter == "\t" and _could_be_several_rows(cells):
+                raise RowError(number, _STRAY_QUOTE)
             cells = [cell.strip() for cell in cells]
             if any(cells) and cells != header:  # joined exports repeat it
                 yield number, _named(header, cells, number, delimiter)
@@ -59,6 +65,12 @@ def _find_header(head: list[str], expected: Collection[str]) -> tuple[int, str]:
             "Add a header, or say which column is the prompt: data.fields.prompt=COLUMN."
         )
     return -start, delimiter
+
+
+def _could_be_several_rows(cells: list[str]) -> bool:
+    """Spreadsheets quote a TSV's cells, but most scripts do not, and to them a quote is text."""
+    lines = [line for line in "\t".join(cells).split("\n") if line.strip()]
+    return len(lines) > 1 and len({line.count("\t") for line in lines}) == 1
 
 
 def _named(header: list[str], cells: list[str], number: int, delimiter: str) -> dict[str, str]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import jinja2
 import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.recipe.data import RowFormat
+from judgeloop_common.templates import Sandbox
 from judgeloop_trainer.data.columns import by_column_name, column_name, look_up
 
 Message = dict[str, Any]
@@ -38,24 +38,17 @@ class Prompt:
         return "\n\n".join(f"{message['role']}: {message['content']}" for message in self.messages)
 
 
-class _Missing(jinja2.StrictUndefined):
-    """A field that a row lacks cannot be printed, but `{% if field %}` may ask for it."""
-
-    def __bool__(self) -> bool:  # type: ignore[override]
-        return False
-
-
 class PromptBuilder:
     def __init__(self, row_format: RowFormat) -> None:
         self._fields, self._system_prompt = row_format.fields or {}, row_format.system_prompt
         self._template, self._variables = None, set[str]()
         if row_format.prompt_template:
-            sandbox = ImmutableSandboxedEnvironment(undefined=_Missing)
+            sandbox = Sandbox()
             try:
                 self._template = sandbox.from_string(row_format.prompt_template)
             except jinja2.TemplateSyntaxError as error:
                 raise InputError(f"The prompt_template, line {error.lineno}: {error.message}") from None
-            self._variables = jinja2.meta.find_undeclared_variables(sandbox.parse(row_format.prompt_template))
+            self._variables = _variables(row_format.prompt_template)
             if not self._variables:
                 raise InputError("The prompt_template uses no field of the row. Write one as {{ question }}.")
 
@@ -65,10 +58,12 @@ class PromptBuilder:
         return {column_name(name) for name in names}
 
     def build(self, record: dict[str, Any]) -> Prompt:
-        fields = self._mapped(by_column_name(_plain(record)))
+        own = by_column_name(_plain(record))
+        fields = self._mapped(own)
+        stated = own.keys() | set(map(column_name, self._fields))
         columns = ", ".join(fields)
         prompt = self._render(fields) if self._template else None
-        own_prompt = _take(fields, _PROMPT)
+        own_prompt = _take(fields, _PROMPT, stated)
         if prompt is None and (prompt := own_prompt) is None:
             raise InputError(
                 f"its `prompt` is missing or empty. It has: {columns}. "
@@ -77,9 +72,10 @@ class PromptBuilder:
         messages = _messages(prompt)
         if self._system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system_prompt})
-        task, reference = _take(fields, _TASK), _take(fields, ("reference",))
         verl_reference = _as_object("reward_model", fields.pop("reward_model", {})).get("ground_truth")
-        reference = verl_reference if reference is None else reference
+        if _as_text(verl_reference) and not ("reference" in stated and _as_text(fields["reference"])):
+            fields["reference"] = verl_reference
+        task, reference = _take(fields, _TASK, stated), fields.pop("reference", None)
         return Prompt(messages, (_as_text(task) or "").strip() or None, _as_text(reference), fields)
 
     def _mapped(self, columns: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +102,12 @@ class PromptBuilder:
             ) from None
 
 
+def _variables(template: str) -> set[str]:
+    without_functions = jinja2.Environment()
+    without_functions.globals = {}  # a row may have a field `range` or `namespace`
+    return jinja2.meta.find_undeclared_variables(without_functions.parse(template))
+
+
 def _plain(value: Any) -> Any:
     """The value as JSON can hold it. Parquet also has dates, decimals, bytes and NaN."""
     if isinstance(value, dict):
@@ -119,13 +121,16 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((fields.pop(name) for name in names if name in fields), None)
+def _take(fields: dict[str, Any], names: tuple[str, ...], stated: set[str]) -> Any:
+    """A column of the row itself comes before a field of its extra_info, and a filled one before a blank."""
+    present = [name for name in names if name in fields]
+    present.sort(key=lambda name: (_as_text(fields[name]) is None, name not in stated))
+    return fields.pop(present[0]) if present else None
 
 
 def _as_text(value: Any) -> str | None:
     text = value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
-    return text or None
+    return text if text and not text.isspace() else None
 
 
 def _parse_cell(text: str) -> Any:

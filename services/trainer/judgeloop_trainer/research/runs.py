@@ -14,7 +14,8 @@ _CHECKPOINT = "global_step_"
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "recipe.yaml").is_file()
+    """A recipe alone makes no run: users keep theirs beside their adapters."""
+    return (folder / "manifest.json").is_file() and (folder / "recipe.yaml").is_file()
 
 
 def rewards_by_step(path: Path) -> dict[int, float]:
