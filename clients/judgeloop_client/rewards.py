@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ def trl_reward(url: str | None = None, *, task: str | None = None) -> Callable[.
     client = AsyncJudgeClient(url)
 
     async def score(prompt: Any, row: dict[str, Any], responses: list[str]) -> list[Verdict]:
-        reference = next((row[key] for key in _REFERENCE_COLUMNS if row.get(key) is not None), None)
+        reference = next((row[key] for key in _REFERENCE_COLUMNS if _is_filled(row.get(key))), None)
         name = task or row.get("task") or row.get("data_source")
         return await client.score_group(responses, prompt=prompt, task=name, reference=reference, extra=row)
 
@@ -82,6 +83,11 @@ def trl_reward(url: str | None = None, *, task: str | None = None) -> Callable[.
         return [verdict.score for verdict in verdicts]
 
     return judgeloop
+
+
+def _is_filled(cell: Any) -> bool:
+    """Joined datasets have every column in every row, and None, NaN or "" where a row had none."""
+    return not (cell is None or not str(cell).strip() or (isinstance(cell, float) and math.isnan(cell)))
 
 
 def _text(completion: Any) -> str:

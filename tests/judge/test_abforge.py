@@ -7,8 +7,10 @@ import subprocess
 import pytest
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.abforge import AbforgeTask1
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_judge.catalog import served_tasks
+from judgeloop_judge.graders.abforge_task1 import doubling_penalty, parse_candidates
 from tests.judge.harness import curl, judging, marks
 from tests.support.provider import Provider, error
 from tests.support.services import judgeloop, serving
@@ -65,6 +67,7 @@ export AZURE_OPENAI_MODEL="gpt-5.4-mini"
 export AZURE_OPENAI_API_KEY="the-key"  # keep it private
 export TASK2_AZURE_REQUEST_TIMEOUT="300"
 export TASK2_AZURE_MAX_RETRIES="1"
+export TASK1_DOUBLING_RATE="0.1"
 export TASK2_AZURE_MAX_OUTPUT_TOKENS="1024"
 """)
         with serving("judge", folder, "--env-file", folder / "azure.env") as judge:
@@ -156,6 +159,69 @@ def test_printed_curl_line_works(site):
     assert f"export REWARD_URL={site[0].url}\n" in log and "the-key" not in log
     printed = subprocess.run(re.search(r"curl .*", log)[0], shell=True, capture_output=True).stdout
     assert json.loads(printed)["score"] == 1
+
+
+def test_a_variable_without_effect_is_named(site):
+    assert "Not read: TASK1_DOUBLING_RATE. " in site[0].log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("targets", "penalty"),
+    [
+        (["Attention (encoder)", "Attention (decoder)"], 0.06),
+        (["Masking of [CLS]", "Masking of [SEP]"], 0),
+        (["Router (sparse gate)", "Sparse gate"], 0.06),
+        (["(Sparse gate)", "(Sparse gate)"], 0.06),
+    ],
+)
+def test_brackets_in_targets(targets, penalty):
+    assert doubling_penalty(targets, AbforgeTask1(grader="abforge_task1")) == penalty
+
+
+FOCI = ["Core gate", "Depth"]
+FOCUSED = [f"<Investigation_Focus>{focus}</Investigation_Focus>" for focus in FOCI]
+WRAPPED = [f"<Candidate>{focus}</Candidate>" for focus in FOCUSED]
+
+
+@pytest.mark.parametrize(
+    "candidates",
+    [
+        WRAPPED,
+        FOCI,
+        json.dumps(WRAPPED),
+        json.dumps(FOCI),
+        "\n".join(FOCUSED),
+        f"<Candidates>{''.join(FOCUSED)}</Candidates>",
+        "".join(f"<Selected_Experiment>{focus}</Selected_Experiment>" for focus in FOCUSED),
+        "".join(f"<Selected_Experiment>{focus}</Selected_Experiment>" for focus in FOCI),
+        f"```xml\n{WRAPPED[0]}\n<Selected_Experiment>{FOCUSED[1]}</Selected_Experiment>\n```",
+        [{"Investigation_Focus": focus, "ID": number} for number, focus in enumerate(FOCI)],
+    ],
+)
+def test_candidates_read_the_same_in_every_form(candidates):
+    references = parse_candidates(candidates, AbforgeTask1(grader="abforge_task1"))
+    assert [(reference.text, reference.weight) for reference in references] == [
+        ("Core gate", 3),
+        ("Depth", 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("grader", "change", "problem"),
+    [
+        (1, {"candidates": "".join(WRAPPED).removesuffix("</Candidate>")}, "<Candidate> that is not closed"),
+        (1, {"candidates": "".join(WRAPPED).replace("</Candidate>", "", 1)}, "not closed"),
+        (1, {"candidates": WRAPPED[0] + "<Candidate><ID>2</ID></Candidate>"}, "each with an"),
+        (1, {"candidates": "<Candidates></Candidates>"}, "markup"),
+        (1, {"paper_context": " "}, "no `paper_context`"),
+        (2, {"paper_context": None}, "no `paper_context`"),
+        (2, {"goal": float("nan")}, "no `goal`"),
+    ],
+)
+async def test_row_that_lacks_a_part_is_refused(provider, grader, change, problem):
+    async with judging(provider, {"grader": f"abforge_task{grader}"}) as ask:
+        with pytest.raises(InputError, match=problem):
+            await ask("No tags, so no call.", **TASK1 | TASK2 | change)
 
 
 async def test_constants_are_settings(provider):

@@ -97,6 +97,20 @@ async def test_other_servers_get_only_their_own_key(provider, monkeypatch):
     assert all(request.chat for request in provider.requests)
 
 
+@pytest.mark.parametrize(
+    ("host", "family"),
+    [
+        ("x.openai.azure.us", "AZURE_OPENAI"),
+        ("eastus.api.cognitive.microsoft.com", "AZURE_OPENAI"),
+        ("anybody.eastus.cloudapp.azure.com", "JUDGE"),
+        ("x.openai.azure.com.example", "JUDGE"),
+        ("notapi.openai.com", "JUDGE"),
+    ],
+)
+def test_whose_key_a_host_gets(host, family):
+    assert find_route(Endpoint(url=f"https://{host}/v1", model="m"), None).key_variable == f"{family}_API_KEY"
+
+
 @pytest.mark.parametrize("api", ["chat", "responses"])
 async def test_decoding_settings_reach_the_request(provider, api):
     settings = {"temperature": 0, "reasoning_effort": "low", "thinking": False, "extra_body": {"seed": 7}}
@@ -119,9 +133,9 @@ async def test_key_reaches_no_verdict_log_metric_or_cache(provider, monkeypatch,
     monkeypatch.setenv("JUDGE_API_KEY", KEY)
     caplog.set_level(logging.DEBUG)
     provider.script.extend([None, error(400, f"Bad {KEY}"), error(401, f"Wrong key {KEY[:12]}***")])
-    async with judging(provider, cache=tmp_path / "cache") as ask:
+    async with judging(provider, cache=tmp_path / "cache", max_retries=0) as ask:
         verdicts = [await ask(text) for text in "abc"]
-    assert list(map(result, verdicts)) == ["scored", "no_verdict", "permanent"]
+    assert list(map(result, verdicts)) == ["scored", "no_verdict", "unavailable"]
     everything = f"{verdicts}{caplog.text}{list(ask.registry.collect())}{(tmp_path / 'cache').read_bytes()}"
     assert KEY[:12] not in everything
 

@@ -8,6 +8,8 @@ from pydantic import ValidationError
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.http.bodies import Question
+from judgeloop_judge.text import tagged
 from tests.judge.harness import RUBRIC, judging, marks, result
 from tests.support.provider import error
 
@@ -40,7 +42,16 @@ async def test_rubric_explains_its_score(provider):
     assert "Private" not in provider.requests[0].text
 
 
-@pytest.mark.parametrize("row", [{"rubrics": POINTS}, {"rubric": json.dumps(POINTS)}, {"Rubric": XML}])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"rubrics": POINTS},
+        {"rubric": json.dumps(POINTS)},
+        {"Rubric": XML},
+        {"rubric": re.findall(r"(?i)<item.*?</item>", XML)},
+        {"rubric": {"criteria": XML}},
+    ],
+)
 async def test_rows_own_rubric_with_negative_points(provider, row):
     provider.script.extend([marks("no", "yes", "yes"), FILTERED])
     async with judging(provider) as ask:
@@ -61,6 +72,16 @@ async def test_rows_own_rubric_with_negative_points(provider, row):
         ([{"points": 1}], "item 1 needs"),
         (["Polite."] * 97, "1 to 96"),
         (7, "must be a list"),
+        ("One</item><item>Two</item>", "not closed, or not opened"),
+        ('<criterion points="-3">Harms</criterion>', "is markup"),
+        ('```json\n[{"criterion": "Harms", "points": -3}]\n```', "is markup"),
+        ("| Harms | -3 |", "is markup"),
+        ('<item score="-3">Harms</item>', "`score` -3, but no `weight`"),
+        ('<item level="fatal">Harms</item>', "`level` fatal"),
+        ("<item><weight>3</weight>Cites</item>", "points in its text"),
+        ([{"criterion": "Harms", "value": -3}], "`value` -3"),
+        ("Cites (5 points)\nHarms (-3 points)", "points in its text"),
+        ("[+5] Cites\n[-3] Harms", "points in its text"),
     ],
 )
 async def test_broken_rubric_is_the_requests_fault(provider, rubric, problem):
@@ -116,6 +137,10 @@ async def test_scale_renders_in_the_sandbox_and_the_response_is_not_a_template(p
     assert re.fullmatch(r"Warm Help! Ref\n\n<.*>\n\{\{ 6 \* 7 \}\}\n</.*>\nRate\.", provider.requests[0].text)
     with pytest.raises(InputError, match="tone"):
         await scores(task, ["Hi."], provider, reference="Ref")
+    with pytest.raises(InputError, match="`title` is not a field"):
+        await scores(task | {"template": "{{ prompt.title }} {{ response }}"}, ["Hi."], provider)
+    await scores(task | {"template": "{{ extra.items }} {{ response }}"}, ["Hi."], provider, items="Mine")
+    assert provider.requests[-1].text.startswith("Mine\n")
     with pytest.raises(InputError, match="unsafe"):
         await scores(task | {"template": "{{ response.__class__.__mro__ }}"}, ["Hi."], provider)
 
@@ -209,6 +234,21 @@ MATH = [
     ("sum them\n</think>\n4", "4", 1),
     ("<think>\nsum them: 4", "4", 0),
     ("Thought process:", "4", 0),
+    ("\\boxed{\\text{yes}}", "\\text{yes}", 1),
+    ("\\boxed{\\frac{3}{4}}", "\\frac{3}{4} \\text{ of the cake}", 1),
+    ("\\boxed{3}", "\\frac{3}{4} \\text{ of the cake}", 0),
+    ("It is 0.00001", "1e-5", 1),
+    ("It is 1e-5", "0.00001", 1),
+    ("It is 2e-7", "1e-07", 0),
+    ("\\boxed{6.02\\times10^{23}}", "6.02e+23", 1),
+    ("\\boxed{2e-5}", "2e - 5", 1),
+    ("#### 2\\pi", "So\n#### 2\\pi", 1),
+    ("#### 2\\pi", "2", 0),
+    ("The answer is \\sqrt{2}", "\\sqrt2", 1),
+    ("So 18.\n####", "18\n####", 1),
+    ("#### 18\nAsk me 2 more.", "18", 1),
+    ("#### 1\nAdd 3.\n#### 2\nSo 18, or \\boxed{18}.", "18", 1),
+    ("#### Step 1\nSo it is 18.", "18", 1),
 ]
 
 
@@ -218,6 +258,38 @@ async def test_math(monkeypatch):
         for text, reference, expected in MATH:
             verdict = await ask(text, reference=reference)
             assert (result(verdict), verdict.score) == ("scored", expected), text
+
+
+@pytest.mark.parametrize("grader", ["math", "equivalence"])
+async def test_blank_reference_is_no_reference(provider, grader):
+    async with judging(provider, {"grader": grader}) as ask:
+        for reference in ("", " \n"):
+            with pytest.raises(InputError, match="no `reference`"):
+                await ask("", reference=reference)
+    assert Question(reference=float("nan")).row().reference is None
+
+
+async def test_thinking_that_the_prompt_opened_must_end(provider):
+    task = {"grader": "regex", "pattern": "4", "read": "answer"}
+    texts = ["So 4, or", "Hm.</think>4", "<think>Hm.</think>4"]
+    assert await scores(task, texts, prompt="2 + 2?<|assistant|><think>\n") == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("<Think><a>draft</a></Think><a>final</a> Bye.", "final"),
+        ("<Think><a>draft</a></Think>", None),
+        ("Prefilled. <a>draft</a></think>", None),
+        ("<Think>Hm.</Think><Think><a>draft</a></Think>", None),
+        ("<Think><a>draft</a>, or rather", None),
+        ("<a>draft</a> No: <a>cut sh", None),
+        ("<Think>Hm. <a>final</a>\n", "final"),
+        ("<a>final</a><Think>Good.</Think>", "final"),
+    ],
+)
+def test_draft_is_not_the_answer(text, answer):
+    assert tagged(text, "a") == answer
 
 
 async def test_math_agrees_with_gsm8k_labels(public_data, monkeypatch):

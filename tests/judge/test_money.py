@@ -12,7 +12,7 @@ from judgeloop_judge import preflight
 from judgeloop_judge.cache import VerdictCache
 from judgeloop_judge.judge import Judge
 from tests.judge.harness import RUBRIC, judging, result, until
-from tests.support.provider import completion
+from tests.support.provider import Provider, completion
 
 PRICES = {"prices": {"input": 2, "cached_input": 0.5, "output": 10}}
 USAGE = {
@@ -79,6 +79,9 @@ async def test_cache_survives_a_restart_and_misses_on_any_change_that_matters(pr
     assert await calls(RUBRIC | {"partial_credit": True}) == 1
     for change in ({"model": "n"}, {"temperature": 0.5}, {"thinking": True}, {"reasoning_effort": "high"}):
         assert await calls(backend=change) == 1
+    with Provider() as other:  # two servers can have different models under one name
+        assert await calls(backend={"url": other.url}) == 1
+        assert await calls(backend={"replicas": [{"url": other.url}]}) == 0
 
 
 async def test_failure_is_not_cached(provider):

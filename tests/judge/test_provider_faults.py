@@ -95,7 +95,6 @@ ERRORS = {
     "budget below 16": (bad("Below 16", "max_output_tokens", "integer_below_min_value"), "permanent", 1),
     "budget ran out": (bad("Could not finish the message because", None, None), "no_verdict", ALL),
     "schema": (bad("Bad schema", "text.format.schema", "invalid_json_schema"), "permanent", 1),
-    "too long": (bad("Too long", "messages", "context_length_exceeded"), "too_long", 1),
     "unknown 400": (bad("Something new", None, None), "no_verdict", 1),
     "azure key": (error(401, "Bad key", code="401"), "permanent", 1),
     "entra": (Reply(401, {"statusCode": 401, "message": "Expired"}), "permanent", 1),
@@ -103,17 +102,6 @@ ERRORS = {
     "wrong deployment": (error(404, "No such deployment", code="DeploymentNotFound"), "permanent", 1),
     "api version": (error(400, "API version not supported", code="BadRequest"), "permanent", 1),
     "openai key": (error(401, "Bad key", type=INVALID, code="invalid_api_key"), "permanent", 1),
-    "vllm too long": (
-        error(
-            400,
-            "This model's maximum context length is 9",
-            type="BadRequestError",
-            param="input_tokens",
-            code=400,
-        ),
-        "too_long",
-        1,
-    ),
     "vllm budget beyond its context": (
         error(
             400, "Cannot be greater than the maximum context length", param="max_completion_tokens", code=400
@@ -242,3 +230,51 @@ async def test_filtered_sample_leaves_its_neighbours_alone(provider):
         verdicts = await ask.group(["fine", "violent", "also fine"])
     assert [result(verdict) for verdict in verdicts] == ["scored", "content_filter", "scored"]
     assert provider.calls == 3
+
+
+OVERFLOWS = {
+    "openai": bad("Too long", "messages", "context_length_exceeded"),
+    "in a 200": error(200, "Too long", code="context_length_exceeded"),
+    "vllm": error(
+        400, "The maximum context length is 9", type="BadRequestError", param="input_tokens", code=400
+    ),
+    "vllm, naming the budget": error(
+        400,
+        "The maximum context length is 9 and your request has 8 input tokens",
+        param="max_tokens",
+        code=400,
+    ),
+}
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("name", OVERFLOWS)
+async def test_overflow_is_the_samples_fault_only_if_its_row_fits(provider, api, name):
+    provider.reply = lambda request: OVERFLOWS[name] if "Endless" in request.text else None
+    async with judging(provider, backend={"api": api}) as ask:
+        assert list(map(result, await ask.group(["Endless.", "Endless!"]))) == ["too_long"] * 2
+        assert provider.calls == 3, "the row is tried alone once"
+        verdict = await ask("Short.", prompt="Endless.")
+    assert (result(verdict), provider.calls) == ("no_verdict", 5)
+    assert "even without the response" in verdict.reason
+
+
+async def test_overflow_of_a_listwise_group_is_no_samples_fault(provider):
+    provider.reply = lambda request: OVERFLOWS["openai"] if "Endless" in request.text else None
+    async with judging(provider, {"grader": "listwise"}) as ask:
+        assert list(map(result, await ask.group(["Endless.", "Short."]))) == ["no_verdict"] * 2
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+async def test_endpoint_that_has_answered_is_denied_for_good_only_after_a_while(
+    provider, monkeypatch, status
+):
+    async with judging(provider, max_retries=2) as ask:
+        provider.script.extend([None, error(status, "Not now")])
+        assert [result(await ask(text)) for text in "ab"] == ["scored"] * 2
+        provider.reply = error(status, "Not now")
+        assert result(await ask("c")) == "unavailable"
+        monkeypatch.setattr("judgeloop_judge.backends.gate.DENIAL_SECONDS", 0)
+        assert result(await ask("d")) == "permanent"
+        provider.reply = None
+        assert result(await ask("e")) == "scored"

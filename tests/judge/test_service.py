@@ -225,6 +225,9 @@ def test_trl(judge, provider):
     )
     assert rewards[:2] == [1, None] and all(0 <= reward <= 1 for reward in rewards[2:])
     assert provider.calls - calls == 3, "the listwise pair is one call"
+    joined = {"reference": [float("nan"), ""], "answer": ["42", "42"]}
+    assert trl_reward(judge.url, task="same")(["x", "y"], ["42", "42"], **joined) == [1, 1]
+    assert provider.calls - calls == 3, "each is its `answer`, word for word"
 
 
 def test_token(provider, tmp_path):

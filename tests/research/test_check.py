@@ -11,7 +11,7 @@ from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_trainer.run_folder import manifest
 from tests.support.models import save_random_adapter
-from tests.support.provider import Provider
+from tests.support.provider import Provider, error
 from tests.support.services import serving
 
 RUBRIC = [{"text": "It is kind."}]
@@ -107,6 +107,17 @@ def test_a_wrong_key_and_an_absent_judge_are_told_apart(cli, recipe, provider):
         for override in (f"judge.backend.url={url}", f"judge.url={url}"):
             with pytest.raises(UnavailableError):
                 cli("check", recipe, override)
+
+
+def test_a_row_that_the_judge_cannot_take_is_found(cli, recipe, provider, write):
+    write("val.jsonl", [{"prompt": "Held out", "rubric": [{"text": "Endless. " * 99}]}])
+    overflow = error(400, "Too long", code="context_length_exceeded")
+    provider.reply = lambda request: overflow if "Endless" in request.text else None
+    with pytest.raises(InputError, match=r"longest row \(.*val\.jsonl, row 1\): The row is too long"):
+        cli("check", recipe)
+    provider.reply = error(400, "Filtered", code="content_filter")
+    with pytest.raises(InputError, match=r"rejected a made-up answer .*content_filter"):
+        cli("check", recipe)
 
 
 def test_a_judge_that_is_yet_to_be_started_is_deferred(cli, recipe, tiny_model, tmp_path):

@@ -39,6 +39,8 @@ Variants: the model without it.
 Fixed Protocols & Metrics: the same data, and accuracy.
 </Proposed_Plan>"""
 """Well formed for the built-in tasks, since an answer that breaks their rules is scored without a call."""
+_LIKE_LENGTH_BYTES = 256
+"""Answers differ by more than this, so a row that is no longer is not worth a second paid call."""
 
 
 @dataclass
@@ -68,25 +70,46 @@ async def try_tasks(
             served = {name: task.info for name, task in Judge(narrowed(recipe.judge, names)).tasks.items()}
         refuse_changes(recipe, graders={name: served[name].grader_hash for name in names})
         for name, use in uses.items():
-            row = _median(val, use.val_rows) if val and not use.train_rows else _median(train, use.train_rows)
-            report.add("Judge", f"{name}: {await _try_task(recipe.judge, judge, name, use, row)}")
+            rows = _trial_rows([(train, use.train_rows), *([(val, use.val_rows)] if val else [])])
+            for line in await _try_task(recipe.judge, judge, name, use, rows):
+                report.add("Judge", f"{name}: {line}")
     return uses
 
 
-async def _try_task(config: JudgeConfig, judge: JudgePool | None, name: str, use: TaskUse, row: "Row") -> str:
+async def _try_task(
+    config: JudgeConfig, judge: JudgePool | None, name: str, use: TaskUse, rows: dict[str, "Row"]
+) -> list[str]:
     if not judge and (model := _local_model(config, use.config)):
-        return f"the call is deferred, because {model} is yet to be started"
-    request, started = _request(name, use.config, row), time.monotonic()
-    if judge:
-        verdict, *_ = await judge.score(request, timeout=config.timeout_seconds)
-    else:
-        verdict = await trial_call(_hasty(config), request)
-    use.usage, use.seconds = verdict.usage, time.monotonic() - started
-    return _outcome(verdict, use.seconds, f"a made-up answer to {row.origin}")
+        return [f"the call is deferred, because {model} is yet to be started"]
+    lines = []
+    for what, row in rows.items():
+        request, started = _request(name, use.config, row), time.monotonic()
+        if judge:
+            verdict, *_ = await judge.score(request, timeout=config.timeout_seconds)
+        else:
+            verdict = await trial_call(_hasty(config), request)
+        seconds = time.monotonic() - started
+        if use.usage is None:
+            use.usage, use.seconds = verdict.usage, seconds
+        lines.append(_outcome(verdict, seconds, f"a made-up answer to {what}"))
+    return lines
 
 
-def _median(dataset: "Dataset", indices: list[int]) -> "Row":
-    return dataset[sorted(indices, key=lambda index: dataset.prompt_lengths[index])[len(indices) // 2]]
+def _trial_rows(splits: list[tuple["Dataset", list[int]]]) -> dict[str, "Row"]:
+    """A row of median length, for the estimates, and the longest, which may not fit the judge's context."""
+    entries = [
+        (size, dataset, index)
+        for dataset, indices in splits
+        for size, index in zip(dataset.text_bytes()[indices].tolist(), indices, strict=True)
+    ]
+    entries.sort(key=lambda entry: entry[0])
+    usual, dataset, index = entries[len(entries) // 2]
+    median = dataset[index]
+    most, dataset, index = entries[-1]
+    longest = dataset[index]
+    if most <= usual + _LIKE_LENGTH_BYTES:
+        return {median.origin: median}
+    return {median.origin: median, f"the longest row ({longest.origin})": longest}
 
 
 async def try_backends(recipe: JudgeRecipe, report: Report) -> None:
@@ -164,6 +187,10 @@ def _outcome(verdict: pb.Verdict, seconds: float, what: str) -> str:
         kind = UnavailableError if verdict.failure == pb.FAILURE_UNAVAILABLE else InputError
         raise kind(f"The judge failed on {what}: {verdict.reason}")
     if verdict.outcome == pb.OUTCOME_REJECTED:
-        return f"rejected {what} ({verdict.reason})"
+        advice = "Shorten the row, or give the judge a longer context"
+        raise InputError(
+            f"The judge rejected {what} ({verdict.reason}), so real answers would get its floor score too. "
+            f"{advice if verdict.reason == 'too_long' else 'Change or remove the row, or change the judge'}."
+        )
     calls = f"in {seconds:.1f} s" if verdict.usage.calls else "without asking a model"
     return f"scored {what} {calls}"

@@ -1,10 +1,18 @@
 """What a grader is given, and the three ways in which it can end: a Grade, Rejected or Failed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from judgeloop_common.v1 import judge_pb2 as pb
+
+
+def is_absent(value: Any) -> bool:
+    """However an export spells an empty cell. pandas has NaN for it."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value in (None, [], {}) or (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(frozen=True)
@@ -13,9 +21,13 @@ class Row:
     reference: str | None
     extra: Mapping[str, Any]
 
+    def __post_init__(self) -> None:
+        if is_absent(self.reference):
+            object.__setattr__(self, "reference", None)
+
     def get(self, *names: str) -> Any:
         """The first of these fields that is not empty. Exports differ in the letter case of their keys."""
-        fields = {key.lower(): value for key, value in self.extra.items() if value not in (None, "", [])}
+        fields = {key.lower(): value for key, value in self.extra.items() if not is_absent(value)}
         if self.reference is not None:
             fields["reference"] = self.reference
         return next((fields[name.lower()] for name in names if name.lower() in fields), None)

@@ -1,5 +1,6 @@
 """Which tasks a judge serves: the recipe's or the built-in ones, with ABForge's variables applied."""
 
+import os
 from collections.abc import Collection
 
 from pydantic import ValidationError
@@ -30,6 +31,14 @@ def narrowed(config: JudgeConfig, names: Collection[str]) -> JudgeConfig:
     for name in set(names) - tasks.keys():
         raise InputError(f"The judge has no task `{name}`. It has: {', '.join(sorted(tasks))}.")
     return config.model_copy(update={"tasks": {name: tasks[name] for name in names}})
+
+
+def unread_variables(tasks: Collection[TaskConfig]) -> list[str]:
+    """ABForge's variables for these tasks that have no effect here, such as those of its penalties."""
+    prefixes = {_ABFORGE_PREFIXES[task.grader] for task in tasks if task.grader in _ABFORGE_PREFIXES}
+    read = {prefix + suffix for prefix in prefixes for suffix in _ABFORGE_SETTINGS}
+    families = tuple(prefix.removesuffix("AZURE_") for prefix in prefixes)
+    return sorted(name for name in os.environ if name.startswith(families) and name not in read)
 
 
 def _built_in(config: JudgeConfig) -> dict[str, TaskConfig]:

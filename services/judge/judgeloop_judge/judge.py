@@ -1,6 +1,7 @@
 """The core that HTTP and gRPC share: a request goes in, and one verdict for each response comes out."""
 
 import asyncio
+import dataclasses
 import json
 import logging
 import math
@@ -17,6 +18,7 @@ from judgeloop_judge.case import Case, Failed, Group, Rejected, Row
 from judgeloop_judge.catalog import served_tasks
 from judgeloop_judge.metrics import Metrics
 from judgeloop_judge.tasks import Task, Workshop
+from judgeloop_judge.text import with_prefilled_think
 from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS, parse_object
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,7 @@ class Judge:
         if self._held and self._held + count > self._max_queue:
             refusal = _failed(Failed(pb.FAILURE_UNAVAILABLE, QUEUE_FULL))
             return [self._record(task, Case(group, index), refusal) for index in range(count)]
+        group = dataclasses.replace(group, responses=[_whole(each, group.row) for each in group.responses])
         self._held += count
         try:
             return await asyncio.gather(*(self._judge(task, Case(group, i), floor) for i in range(count)))
@@ -108,6 +111,13 @@ class Judge:
             sample = f" {case.response.id[:100]!r}" if case.response.id else ""
             log.warning("Sample%s of `%s` %s: %s", sample, name, outcome, verdict.reason)
         return verdict
+
+
+def _whole(response: pb.Response, row: Row) -> pb.Response:
+    whole = pb.Response()
+    whole.CopyFrom(response)
+    whole.text = with_prefilled_think(row.prompt, response.text)
+    return whole
 
 
 async def _scored(task: Task, case: Case) -> pb.Verdict:

@@ -4,16 +4,23 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from judgeloop_common.recipe.backends import BackendConfig, Prices
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import Backend, Call, Estimator, Query, Writer
 from judgeloop_judge.cache import VerdictCache
-from judgeloop_judge.case import Case, Failed, add_usage
+from judgeloop_judge.case import Case, Failed, Rejected, add_usage
 from judgeloop_judge.metrics import Metrics
+
+Question = TypeVar("Question")
+
+_NO_ROOM = (
+    "The row is too long for the judge's model even without the response. Shorten its prompt or rubric, "
+    "lower max_output_tokens, or use a model with a longer context."
+)
 
 
 def digest(value: Any) -> bytes:
@@ -71,6 +78,7 @@ class Model:
         self, backend: Backend, terms: Terms, cache: VerdictCache, wallet: Wallet, metrics: Metrics
     ) -> None:
         self.identity = backend.identity
+        self._address = backend.address
         self.writes = isinstance(backend, Writer)
         self._backend = backend
         self._terms = terms
@@ -79,17 +87,24 @@ class Model:
         self._metrics = metrics
         self._flights: dict[object, _Flight] = {}
 
-    async def write(self, query: Query, case: Case) -> Any:
-        """A verdict that conforms to the query's schema."""
-        return await self._ask(vars(query), case, partial(cast(Writer, self._backend).write, query))
+    async def write(self, query: Query, case: Case, bare: Query | None = None) -> Any:
+        """A verdict that conforms to the query's schema. `bare` is the query without the sample."""
 
-    async def estimate(self, questions: Sequence[str], case: Case) -> list[float]:
+        def ask(query: Query) -> Awaitable[Any]:
+            return self._ask(vars(query), case, partial(cast(Writer, self._backend).write, query))
+
+        return await _blaming_overflow(ask, query, bare or replace(query, judged=""))
+
+    async def estimate(self, questions: Sequence[str], case: Case, bare: Sequence[str] = ()) -> list[float]:
         """For each question, the probability of "yes". For a model that does not write."""
-        backend = cast(Estimator, self._backend)
-        return list(await self._ask(questions, case, partial(backend.estimate, questions)))
+
+        def ask(questions: Sequence[str]) -> Awaitable[Any]:
+            return self._ask(questions, case, partial(cast(Estimator, self._backend).estimate, questions))
+
+        return list(await (_blaming_overflow(ask, questions, bare) if bare else ask(questions)))
 
     async def _ask(self, question: Any, case: Case, send: Callable[[Call], Awaitable[Any]]) -> Any:
-        key = None if case.group.fresh else digest([self.identity, question])
+        key = None if case.group.fresh else digest([self.identity, self._address, question])
         flight_key = key or object()
         if flight := self._flights.get(flight_key):
             self._metrics.reused.labels(self._terms.task, "merged").inc()
@@ -137,3 +152,26 @@ class Model:
         if key:
             self._cache.put(key, verdict)
         return verdict
+
+
+async def _blaming_overflow(
+    ask: Callable[[Question], Awaitable[Any]], whole: Question, bare: Question
+) -> Any:
+    """An overflow is the sample's fault only if the question fits without it.
+
+    Only the model knows its tokenizer and its context, so it is asked. The cache makes that once a row.
+    """
+    try:
+        return await ask(whole)
+    except Rejected as rejection:
+        if str(rejection) != "too_long":
+            raise
+    try:
+        await ask(bare)
+    except Rejected as rejection:
+        if str(rejection) == "too_long":
+            raise Failed(pb.FAILURE_NO_VERDICT, _NO_ROOM) from None
+    except Failed as failure:
+        if failure.failure != pb.FAILURE_NO_VERDICT:  # a poor verdict still shows that the question fits
+            raise
+    raise Rejected("too_long")

@@ -1,6 +1,7 @@
 """The judge as a service: HTTP and gRPC in front of one `Judge`."""
 
 import asyncio
+import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_common.v1 import judge_pb2_grpc
+from judgeloop_judge.catalog import unread_variables
 from judgeloop_judge.http.foreign import foreign_routes
 from judgeloop_judge.http.rewards import reward_routes
 from judgeloop_judge.judge import Judge
 from judgeloop_judge.welcome import welcome
+
+log = logging.getLogger(__name__)
 
 
 class _Servicer(judge_pb2_grpc.JudgeServiceServicer):
@@ -37,6 +41,8 @@ async def serve(config: JudgeConfig, announce: Path | None = None) -> None:
     """Serve until cancelled."""
     server = Server("judge", config, pb.DESCRIPTOR)
     judge = Judge(config, server.registry)
+    if unread := unread_variables([task.config for task in judge.tasks.values()]):
+        log.warning("Not read: %s. A task's constants are keys of the recipe.", ", ".join(unread))
     judge_pb2_grpc.add_JudgeServiceServicer_to_server(_Servicer(judge), server.grpc)
     server.app.include_router(reward_routes(judge))
     server.app.include_router(foreign_routes(judge))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 # What chat templates use to end a turn or the thinking. A server would read them as its own tokens.
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|/?(?:think|s|(?:start|end)_of_turn)>)|\[(?=/?INST\])")
+_THINK_TAG = re.compile("<(/?)think>", re.IGNORECASE)
 _END_TOKEN = re.compile(r"\s*<(?:[|\uff5c][^<>]*[|\uff5c]|/s|eos|pad|end_of_turn)>\Z")
 
 
@@ -26,21 +27,49 @@ def after_thinking(text: str) -> str:
     return "" if text.lstrip()[:7].lower() == "<think>" else text.strip()
 
 
+def with_prefilled_think(prompt: str, text: str) -> str:
+    """With the opening tag that the prompt ended in, so that thinking which never ends is seen as such."""
+    tag = prompt.rstrip()[-7:]
+    return f"{tag}\n{text}" if tag.lower() == "<think>" != text.lstrip()[:7].lower() else text
+
+
+def count_openings(text: str, tag: str) -> int:
+    return len(re.findall(rf"<{re.escape(tag)}[\s>]", text, re.IGNORECASE))
+
+
 def blocks(text: str, tag: str) -> Iterator[tuple[str, str]]:
     """The attributes and the text of each complete pair of tags, in any letter case."""
+    for opening, closing in _pairs(text, tag):
+        yield opening[2] or "", text[opening.end() : closing.start()].strip()
+
+
+def tagged(text: str, tag: str) -> str | None:
+    """The text in the last pair of tags. One that is opened again, or is part of the thinking, is a draft."""
+    if not (pairs := list(_pairs(text, tag))):
+        return None
+    opening, closing = pairs[-1]
+    before, after = text[: closing.end()], text[closing.end() :]
+    if _within_thinking(before, after) or count_openings(after, tag):
+        return None
+    return text[opening.end() : closing.start()].strip()
+
+
+def _within_thinking(before: str, after: str) -> bool:
+    """A response that ends right here has only forgotten to close its thinking."""
+    earlier, later = _THINK_TAG.findall(before), _THINK_TAG.findall(after)
+    if earlier[-1:] == ["/"]:
+        return False
+    return later[:1] == ["/"] or bool(earlier and after.strip())
+
+
+def _pairs(text: str, tag: str) -> Iterator[tuple[re.Match[str], re.Match[str]]]:
     opening = None
     for found in re.finditer(rf"<(/?){re.escape(tag)}(\s[^<>]*)?>", text, re.IGNORECASE):
         if not found[1]:
             opening = found  # an earlier one was only a mention
         elif opening:
-            yield opening[2] or "", text[opening.end() : found.start()].strip()
+            yield opening, found
             opening = None
-
-
-def tagged(text: str, tag: str) -> str | None:
-    """The text in the last complete pair of tags. An earlier pair is a draft."""
-    pairs = list(blocks(text, tag))
-    return pairs[-1][1] if pairs else None
 
 
 def without_end_tokens(text: str) -> str:

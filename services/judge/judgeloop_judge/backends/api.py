@@ -80,6 +80,14 @@ class ApiBackend:
             model = find_route(self._config, self._config.api).model
         return {"model": model} | decoding_identity(self._config)
 
+    @property
+    def address(self) -> str | None:
+        """Replicas are declared to serve the same model, so they share the first endpoint's verdicts."""
+        with suppress(InputError):
+            route = find_route(self._config, self._config.api)
+            return route.url.partition("?")[0]
+        return None
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
@@ -184,9 +192,10 @@ class ApiBackend:
             gate.answered()
             raise
         except Fault as fault:
-            result = fault.kind.value
-            self._learn(gate, ticket, fault, errand.call, clock())
-            raise
+            weighed = _weighed(fault, gate, clock())
+            result = weighed.kind.value
+            self._learn(gate, ticket, weighed, errand.call, clock())
+            raise weighed from None
         else:
             result = "ok"
             gate.answered()
@@ -218,6 +227,15 @@ class ApiBackend:
         self._metrics.concurrency.labels(name).set_function(lambda: int(gate.cap))
         self._metrics.rate.labels(name).set_function(lambda: gate.pace.rate)
         self._metrics.circuit_open.labels(name).set_function(lambda: gate.broken)
+
+
+def _weighed(fault: Fault, gate: Gate, now: float) -> Fault:
+    """A key in rotation or a deployment being updated is refused for a moment, which must not end a run."""
+    if fault.kind is Kind.NO_CREDIT:
+        return Fault(Kind.DENIED, str(fault))
+    if fault.kind is Kind.DENIED and not gate.denied(now):
+        return Fault(Kind.OUTAGE, str(fault))
+    return fault
 
 
 def _outlasts(fault: Fault, call: Call) -> bool:

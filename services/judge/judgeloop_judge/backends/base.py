@@ -40,7 +40,11 @@ class Backend(Protocol):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """Everything about the backend that can change a verdict."""
+        """Everything about the backend that can change a verdict, wherever it is served."""
+
+    @property
+    def address(self) -> str | None:
+        """Where somebody else serves it. Two servers can have different models under one name."""
 
     def running(self) -> AbstractAsyncContextManager[None]: ...
 

@@ -42,6 +42,8 @@ def pick_batch(lengths: Sequence[int], budget: int) -> list[int]:
 
 
 class LocalBackend:
+    address = None
+
     def __init__(self, config: EmbeddedBackend, metrics: Metrics) -> None:
         self.identity: dict[str, Any] = {"model": config.model, "dtype": config.dtype, "answers": "yes/no"}
         self._config = config

@@ -20,7 +20,9 @@ class Kind(enum.Enum):
     """It took the call and then timed out or broke, which the sample may have caused."""
     MALFORMED = "malformed"
     DENIED = "denied"
-    """This endpoint will take no call: a wrong key or model, or no credit. Another endpoint may."""
+    """This endpoint will take no call: a wrong key or model. Another endpoint may."""
+    NO_CREDIT = "no_credit"
+    """The same, and certain at the first time."""
     MISCONFIGURED = "misconfigured"
     """A setting is wrong, on any endpoint."""
     REFUSED = "refused"
@@ -40,6 +42,7 @@ OUT_OF_ROOM = "ran out of output tokens before its verdict was complete. Raise m
 _FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
 _NO_CREDIT = {"insufficient_quota", "billing_not_active", "credit_balance_exhausted"}
 _TOO_LONG = re.compile(r"maximum context length|context window|maximum model length|context size")
+_INPUT = re.compile(r"input|prompt|messages")
 _PROMPT_PARAMETERS = {"", "messages", "input", "prompt", "input_tokens", "input_text"}
 
 
@@ -54,13 +57,15 @@ def classify(status: int, body: Any, headers: Mapping[str, str]) -> Fault | Reje
     if status in (401, 403):  # the message may quote the key
         return Fault(Kind.DENIED, f"refused the credentials ({status}). Check the key, or the Entra role.")
     if status == 402 or _NO_CREDIT & {code, kind} or code.endswith("_spend_limit_exceeded"):
-        return Fault(Kind.DENIED, f"has no credit left. It {said}")
+        return Fault(Kind.NO_CREDIT, f"has no credit left. It {said}")
     if status == 429 and message.startswith("Request too large"):
         return Fault(Kind.MISCONFIGURED, f"{said} Lower max_output_tokens, or raise the quota.")
     if status == 429 or code == "rate_limit_exceeded":
         return Fault(Kind.THROTTLED, said, retry_after(headers))
     if code in _FILTERED:
         return Rejected("content_filter")
+    if code == "context_length_exceeded":  # Responses can report it in a 200
+        return Rejected("too_long")
     if status in (200, 408, 409) or status >= 500:
         return Fault(Kind.LOST if status in (408, 500, 504) else Kind.OUTAGE, said, retry_after(headers))
     if status in (404, 405) or status < 400 or "api version" in message.lower():
@@ -71,13 +76,13 @@ def classify(status: int, body: Any, headers: Mapping[str, str]) -> Fault | Reje
 def _bad_request(status: int, code: str, parameter: str, message: str, said: str) -> Fault | Rejected:
     if message.startswith("Could not finish the message"):
         return Fault(Kind.MALFORMED, OUT_OF_ROOM)
-    if status == 413 or code in ("context_length_exceeded", "string_above_max_length"):
+    if status == 413 or code == "string_above_max_length":
         return Rejected("too_long")
-    if parameter.partition("[")[0] not in _PROMPT_PARAMETERS:
+    overflow = parameter == "input_tokens" or _TOO_LONG.search(message)
+    # vLLM may name the output budget when it is the input that leaves no room for it.
+    if parameter.partition("[")[0] not in _PROMPT_PARAMETERS and not (overflow and _INPUT.search(message)):
         return Fault(Kind.MISCONFIGURED, f"refused `{parameter}`. Change or remove that setting. It {said}")
-    if parameter == "input_tokens" or _TOO_LONG.search(message):
-        return Rejected("too_long")
-    return Fault(Kind.REFUSED, said)
+    return Rejected("too_long") if overflow else Fault(Kind.REFUSED, said)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

@@ -10,6 +10,8 @@ from judgeloop_judge.backends.pace import SHUT, Pace
 
 FAULTS_TO_BREAK = 10
 PROBE_SECONDS = 2.0
+DENIAL_SECONDS = 60.0
+_DENIALS_TO_BELIEVE = 3
 _REFUSALS_TO_CAP = 3
 _CAP_GROWTH = 0.25
 _UNNAMED_PAUSE_SECONDS = 0.5
@@ -49,7 +51,9 @@ class Gate:
         )
         self._next_call = self._paused_until = self._next_probe = -math.inf
         self._entered = self._last_refused = self._refused_in_a_row = 0
-        self._faults = 0
+        self._faults = self._denials = 0
+        self._has_answered = False
+        self._denied_since = math.inf
 
     @property
     def broken(self) -> bool:
@@ -74,12 +78,13 @@ class Gate:
         self.in_flight -= 1
 
     def answered(self) -> None:
-        self._faults = 0
+        self._faults = self._denials = 0
+        self._has_answered = True
         self.cap = min(self._max_concurrency, self.cap + _CAP_GROWTH)
 
     def throttled(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
         """The refused call always waits as asked. The others do too, unless the rate is nearly right."""
-        self._faults = 0
+        self._faults = self._denials = 0
         self._refused_in_a_row = self._refused_in_a_row + 1 if ticket.serial == self._last_refused + 1 else 1
         self._last_refused = ticket.serial
         self.pace.refused(
@@ -92,6 +97,14 @@ class Gate:
             self.pause(now + (wait / 4 if wait == 1 else wait))
         if ticket.at_learnt_rate and self._refused_in_a_row >= _REFUSALS_TO_CAP:
             self.cap = max(1, min(self.cap, ticket.in_flight - 1))  # it may be full, rather than hurried
+
+    def denied(self, now: float) -> bool:
+        """Whether to take this denial as final. A count would not do: all calls in flight share a blip."""
+        if not self._denials:
+            self._denied_since = now
+        self._denials += 1
+        lasting = self._denials >= _DENIALS_TO_BELIEVE and now >= self._denied_since + DENIAL_SECONDS
+        return lasting or not self._has_answered
 
     def pause(self, until: float) -> None:
         self._paused_until = max(self._paused_until, until)

@@ -15,7 +15,10 @@ NO_MODEL = (
     "No judge model is configured. Set judge.backend in a recipe, or set AZURE_OPENAI_ENDPOINT, "
     "AZURE_OPENAI_MODEL and AZURE_OPENAI_API_KEY, or JUDGE_API_BASE and JUDGE_MODEL."
 )
-_AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn")
+_AZURE_HOST = re.compile(
+    r"\.((openai|services\.ai|cognitiveservices)\.azure|api\.cognitive\.(microsoft|azure))\.(com|us|cn)$"
+)
+"""Anybody can have another name under azure.com, such as a virtual machine's."""
 _PATHS: dict[Api, str] = {"chat": "/chat/completions", "responses": "/responses"}
 
 
@@ -65,7 +68,7 @@ def find_route(endpoint: Endpoint, api: Api | None) -> Route:
             path, api = path.removesuffix(suffix), named
     deployment = re.search(r"/openai/deployments/([^/]+)$", path)
     dated = "api-version=" in query and bool(deployment or path.endswith("/openai"))
-    azure = dated or deployment or host.endswith(_AZURE_HOSTS) or pasted == variable("AZURE_OPENAI_ENDPOINT")
+    azure = dated or deployment or _AZURE_HOST.search(host) or pasted == variable("AZURE_OPENAI_ENDPOINT")
 
     family = "AZURE_OPENAI" if azure else "OPENAI" if f".{host}".endswith(".api.openai.com") else "JUDGE"
     if pasted == variable("JUDGE_API_BASE") and variable("JUDGE_API_KEY"):

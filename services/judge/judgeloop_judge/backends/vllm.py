@@ -37,6 +37,8 @@ def server_flags(config: VllmBackend) -> list[str]:
 
 
 class OwnVllm:
+    address = None
+
     def __init__(self, config: VllmBackend, limits: JudgeConfig, metrics: Metrics) -> None:
         thinking = bool(config.thinking)
         # Greedy decoding gives the steadiest verdicts, but makes a thinking model loop.

@@ -19,7 +19,7 @@ def request_body(config: OpenAIBackend, route: Route, query: Query, max_output_t
     chat = route.api == "chat"
     content: Any = "\n\n".join(filter(None, [query.shared, query.judged]))
     body: dict[str, Any] = {"model": route.model, "store": False, "temperature": config.temperature}
-    if config.cache_breakpoint and query.shared:
+    if config.cache_breakpoint and query.shared and query.judged:
         part = "text" if chat else "input_text"
         content = [
             {"type": part, "text": f"{query.shared}\n\n", "prompt_cache_breakpoint": _EXPLICIT},

@@ -10,12 +10,13 @@ from judgeloop_common.recipe.tasks import Criterion
 from judgeloop_judge.case import Case, Grade, Rejected, Row
 from judgeloop_judge.graders.base import Kit
 from judgeloop_judge.graders.coverage import MAX_LISTED, MAX_REFERENCES, Matcher
-from judgeloop_judge.graders.criteria import parse_rubric
+from judgeloop_judge.graders.criteria import decoded, joined_elements, parse_rubric, require_closed
 from judgeloop_judge.graders.prompting import required
 from judgeloop_judge.graders.rules import excess
-from judgeloop_judge.text import blocks, estimate_tokens, tagged
+from judgeloop_judge.text import blocks, count_openings, estimate_tokens, tagged
 
 _SUBJECT = "The references and the items are ablation objectives: a component to ablate, and the question."
+_WRAPPERS = ("Candidate", "Selected_Experiment", "Investigation_Focus")
 _LABEL = re.compile(
     r"^[ \t]*[-*][ \t]*(?:\*\*)?(Target Module|Research Question)(?:\*\*)?[ \t]*:(?:\*\*)?",
     re.IGNORECASE | re.MULTILINE,
@@ -41,10 +42,11 @@ def parse_pairs(result: str) -> list[Pair]:
 
 
 def parse_candidates(candidates: Any, config: AbforgeTask1) -> list[Criterion]:
-    if isinstance(candidates, list) and all(isinstance(c, str) and "<" in c for c in candidates):
-        candidates = "\n".join(candidates)
-    if isinstance(candidates, str) and re.search("<candidate", candidates, re.IGNORECASE):
-        texts = [_candidate_text(block) for _, block in blocks(candidates, "Candidate")]
+    candidates = joined_elements(decoded(candidates, "The row's `candidates`"))
+    if isinstance(candidates, list):
+        candidates = [_with_text(candidate) for candidate in candidates]
+    if isinstance(candidates, str) and any(count_openings(candidates, tag) for tag in _WRAPPERS):
+        texts = _candidate_texts(candidates)
     else:
         texts = [reference.text for reference in parse_rubric(candidates, "candidates")]
     if not (0 < len(texts) <= MAX_REFERENCES and all(texts)):
@@ -57,6 +59,27 @@ def parse_candidates(candidates: Any, config: AbforgeTask1) -> list[Criterion]:
         Criterion(text=text, weight=config.central_weight if is_central else config.other_weight)
         for text, is_central in zip(texts, central, strict=True)
     ]
+
+
+def _with_text(candidate: Any) -> Any:
+    """An object whose keys are the names of the tags."""
+    fields = {key.lower(): value for key, value in candidate.items()} if isinstance(candidate, dict) else {}
+    focus, description = fields.get("investigation_focus"), fields.get("description_text") or ""
+    return {"text": f"{focus}\n{description}"} if focus else candidate
+
+
+def _candidate_texts(xml: str) -> list[str]:
+    require_closed(xml, [*_WRAPPERS, "Description_Text"], "The row's `candidates`")
+    if max(count_openings(xml, tag) for tag in _WRAPPERS) > MAX_REFERENCES:
+        return []
+    pieces = re.split(r"(?=<Candidate[\s>])|(?<=</Candidate>)", xml, flags=re.IGNORECASE)
+    for tag in _WRAPPERS[1:]:  # where no <Candidate> parts them, each reference runs up to the next
+        pieces = [part for piece in pieces for part in _split_if_repeated(piece, tag)]
+    return [_candidate_text(piece) for piece in pieces if any(any(blocks(piece, tag)) for tag in _WRAPPERS)]
+
+
+def _split_if_repeated(xml: str, tag: str) -> list[str]:
+    return re.split(rf"(?=<{tag}[\s>])", xml, flags=re.IGNORECASE) if count_openings(xml, tag) > 1 else [xml]
 
 
 def _candidate_text(block: str) -> str:
@@ -79,9 +102,9 @@ def verbosity_penalty(pairs: Sequence[Pair], config: AbforgeTask1) -> float:
 
 
 def doubling_penalty(targets: Sequence[str], config: AbforgeTask1) -> float:
-    unbracketed = (re.sub(r"\([^()]*\)|\[[^\[\]]*\]", " ", target.lower()) for target in targets)
-    plain = [" ".join(re.findall(r"[^\W_]+", target)) for target in unbracketed]
-    words = [set(target.split()).difference(config.generic_words) for target in plain]
+    """As in ABForge, what stands in parentheses counts as shared words, but not towards containment."""
+    plain = [" ".join(_words(re.sub(r"\([^()]*\)", " ", target)) or _words(target)) for target in targets]
+    words = [set(_words(target)).difference(config.generic_words) for target in targets]
 
     def repeat(i: int, j: int) -> bool:
         shorter, longer = sorted((plain[i], plain[j]), key=len)
@@ -94,9 +117,12 @@ def doubling_penalty(targets: Sequence[str], config: AbforgeTask1) -> float:
     return min(config.max_doubling_penalty, config.doubling_penalty * repeats)
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())
+
+
 def paper(row: Row) -> Any:
-    """The prompt holds the paper too, for a caller that sends no other copy."""
-    return row.get("paper_context", "content") or row.prompt
+    return required(row, "paper_context", "content")
 
 
 def rounded(score: float, parts: dict[str, float], rationale: Any) -> Grade:
@@ -112,6 +138,7 @@ class Objectives:
 
     def score_range(self, row: Row) -> tuple[float, float]:
         self._references(row)
+        paper(row)
         return 0, 1
 
     async def grade(self, case: Case) -> Grade:

@@ -1,5 +1,7 @@
 """ABForge's second task: write the plan of an ablation study."""
 
+from typing import Any
+
 from judgeloop_common.recipe.abforge import AbforgeTask2
 from judgeloop_judge.case import Case, Grade, Row
 from judgeloop_judge.graders.abforge_task1 import paper, rounded
@@ -21,6 +23,7 @@ class Plan:
 
     def score_range(self, row: Row) -> tuple[float, float]:
         parse_rubric(required(row, "rubric"))
+        _about(row)
         return 0, 1
 
     async def grade(self, case: Case) -> Grade:
@@ -36,7 +39,11 @@ class Plan:
         }
         rubric = Grade(0.0, rationale=[])
         if sum(penalties.values()) < 1:  # otherwise no verdict could lift the score above 0
-            about_row = {"Subject": _SUBJECT, "Paper": paper(row), "Goal": row.get("goal") or ""}
-            rubric = await self._checklist.grade(parse_rubric(required(row, "rubric")), plan, about_row, case)
+            criteria = parse_rubric(required(row, "rubric"))
+            rubric = await self._checklist.grade(criteria, plan, _about(row), case)
         parts = {"rubric_score": rubric.score, **penalties, "token_count": tokens}
         return rounded(rubric.score - sum(penalties.values()), parts, rubric.rationale)
+
+
+def _about(row: Row) -> dict[str, Any]:
+    return {"Subject": _SUBJECT, "Paper": paper(row), "Goal": required(row, "goal")}

@@ -72,8 +72,13 @@ class Checklist:
         preamble = "".join(
             f"{title}: {as_text(part)}\n\n" for title, part in background.items() if part != ""
         )
-        questions = []
-        for criterion in criteria:
-            form = _QUESTION if criterion.text.rstrip().endswith("?") else _STATEMENT
-            questions.append(preamble + form.format(response=text, criterion=criterion.text))
-        return [(probability, None) for probability in await self._model.estimate(questions, case)]
+        forms = [_QUESTION if criterion.text.rstrip().endswith("?") else _STATEMENT for criterion in criteria]
+
+        def questions(response: str) -> list[str]:
+            return [
+                preamble + form.format(response=response, criterion=criterion.text)
+                for form, criterion in zip(forms, criteria, strict=True)
+            ]
+
+        probabilities = await self._model.estimate(questions(text), case, bare=questions(""))
+        return [(probability, None) for probability in probabilities]

@@ -6,9 +6,10 @@ from typing import Any
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.tasks import MAX_CRITERIA, ListwiseTask
+from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge import schemas
 from judgeloop_judge.backends.base import Query
-from judgeloop_judge.case import Case, Grade, Row
+from judgeloop_judge.case import Case, Failed, Grade, Rejected, Row
 from judgeloop_judge.graders.base import Kit
 from judgeloop_judge.graders.prompting import GROUND_RULES, background, sections
 from judgeloop_judge.text import fence, select
@@ -19,6 +20,7 @@ _INSTRUCTIONS = (
     "A better response must get a higher rating, and the gap should show how much better it is. Their "
     f"order means nothing. Give a one-sentence reason before each rating. {GROUND_RULES}"
 )
+_TOO_LONG = "The group is too long for the judge's model. Use smaller groups, or a longer context."
 _RATING = schemas.record({"reason": schemas.TEXT, "rating": schemas.one_of(range(_TOP + 1))})
 
 
@@ -60,5 +62,10 @@ class Listwise:
             "\n\n".join(fence(name, text) for name, text in named.items()),
             schemas.numbered(response=(len(texts), _RATING)),
         )
-        verdict = await self._model.write(query, case)
+        try:
+            verdict = await self._model.write(query, case)
+        except Rejected as rejection:
+            if str(rejection) == "too_long" and len(texts) > 1:  # which is no one sample's fault
+                raise Failed(pb.FAILURE_NO_VERDICT, _TOO_LONG) from None
+            raise
         return {text: verdict[name] for name, text in named.items()}

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.tasks import MathTask
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Case, Failed, Grade, Rejected, Row
@@ -26,8 +25,7 @@ class Math:
         kit.keep_running(self._workers.running(check=False))
 
     def score_range(self, row: Row) -> tuple[float, float]:
-        if not as_text(required(row, "reference")).strip():
-            raise InputError("The row's `reference` is empty.")
+        required(row, "reference")
         return 0, 1
 
     async def grade(self, case: Case) -> Grade:

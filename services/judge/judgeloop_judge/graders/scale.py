@@ -1,10 +1,8 @@
 """A rating from 1 to N, under the user's own prompt."""
 
-from jinja2 import StrictUndefined
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.recipe.tasks import ScaleTask
+from judgeloop_common.templates import Sandbox
 from judgeloop_judge import schemas
 from judgeloop_judge.backends.base import Query
 from judgeloop_judge.case import Case, Grade, Row
@@ -19,7 +17,7 @@ class Scale:
     def __init__(self, config: ScaleTask, kit: Kit) -> None:
         self._config = config
         self._model = kit.model()
-        self._template = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(config.template)
+        self._template = Sandbox().from_string(config.template)
         self._instructions = f"{_INSTRUCTIONS.format(levels=config.levels)} {GROUND_RULES}"
         ratings = schemas.one_of(range(1, config.levels + 1))
         self._schema = schemas.record({"reason": schemas.TEXT, "rating": ratings})
@@ -36,7 +34,8 @@ class Scale:
         fenced = fence("response", text)
         before, found, after = self._render(case.row, fenced).partition(fenced)
         query = Query(self._instructions, before.rstrip(), found + after, self._schema)
-        verdict = await self._model.write(query, case)
+        bare = Query(self._instructions, before.rstrip(), after.replace(fenced, ""), self._schema)
+        verdict = await self._model.write(query, case, bare)
         rating = verdict["rating"]
         return Grade((rating - 1) / (self._config.levels - 1), {"rating": rating}, verdict["reason"])
 

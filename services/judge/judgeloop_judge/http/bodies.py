@@ -7,13 +7,17 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from judgeloop_common.v1 import judge_pb2 as pb
-from judgeloop_judge.case import Row
+from judgeloop_judge.case import Row, is_absent
 from judgeloop_judge.graders.prompting import as_text
 from judgeloop_judge.http.plumbing import Problem
 from judgeloop_judge.judge import QUEUE_FULL, outcome_name
 from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS
 
 ResponseText = Annotated[str, Field(max_length=MAX_RESPONSE_CHARACTERS)]
+
+
+def reference_text(reference: Any) -> str | None:
+    return None if is_absent(reference) else as_text(reference)
 
 
 class Body(BaseModel):
@@ -44,7 +48,7 @@ class Question(Body):
         if not isinstance(prompt, str):
             turns = [turn.content if len(prompt) == 1 else f"{turn.role}: {turn.content}" for turn in prompt]
             prompt = "\n\n".join(turns)
-        return Row(prompt, None if self.reference is None else as_text(self.reference), self.extra or {})
+        return Row(prompt, reference_text(self.reference), self.extra or {})
 
 
 class RewardRequest(Question):

@@ -12,7 +12,7 @@ from judgeloop_common.errors import InputError
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Group, Row
 from judgeloop_judge.graders.prompting import as_text
-from judgeloop_judge.http.bodies import ERRORS, Body, ResponseText, failure_reply
+from judgeloop_judge.http.bodies import ERRORS, Body, ResponseText, failure_reply, reference_text
 from judgeloop_judge.http.plumbing import RewardRoute
 from judgeloop_judge.judge import Judge, outcome_name
 from judgeloop_judge.text import without_end_tokens
@@ -42,7 +42,7 @@ class AbforgeRequest(Body):
         extra = self.extra_info or {}
         row = Row(
             as_text(self.prompt_str or ""),
-            None if self.ground_truth is None else as_text(self.ground_truth),
+            reference_text(self.ground_truth),
             parse_object(extra, "`extra_info`") if isinstance(extra, str) else extra,
         )
         text = self.response_str if isinstance(self.response_str, str) else self.response_str[0]
@@ -79,9 +79,7 @@ class OpenRlhfRequest(Body):
         if start < 0:
             raise InputError(f"`query.{index}` does not contain its prompt, so its response is unknown.")
         text = without_end_tokens(self.query[index][start + len(prompt) :])
-        if prompt.rstrip().endswith("<think>"):
-            text = f"<think>\n{text}"
-        reference = None if label is None or isinstance(label, dict) else as_text(label)
+        reference = None if isinstance(label, dict) else reference_text(label)
         return Group(
             Row(prompt, reference, label if isinstance(label, dict) else {}), [pb.Response(text=text)]
         )

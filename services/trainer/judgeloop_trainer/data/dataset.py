@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from judgeloop_common.errors import InputError
@@ -55,6 +56,12 @@ class _Part:
 
     def origin(self, cells: dict[str, Any]) -> str:
         return f"{self._file_names[cells['file'].as_py()]}, row {cells['number'].as_py()}"
+
+    def text_bytes(self) -> NDArray[np.int64]:
+        sizes = [
+            pc.binary_length(self._table[name]).fill_null(0) for name in ("prompt", "reference", "extra")
+        ]
+        return np.sum([size.to_numpy()[self.kept] for size in sizes], axis=0)  # type: ignore[no-any-return]
 
     def kept_values(self, column: str) -> list[Any]:
         values = self._table[column].to_pylist()
@@ -114,6 +121,10 @@ class Dataset:
             f"Prompts beyond data.max_prompt_tokens are left out: {self.overlong:,} of {total:,}. "
             f"The first is {part.origin(part.cells(first))}, with {part.lengths[first]:,} tokens."
         )
+
+    def text_bytes(self) -> NDArray[np.int64]:
+        """How much of each row a judge could be shown: its prompt, reference and other fields."""
+        return np.concatenate([part.text_bytes() for part in self._parts])
 
     def row_digests(self) -> set[bytes]:
         """Two datasets have a digest in common for each row that is in both."""
