@@ -73,7 +73,7 @@ def test_a_run_moves_between_disks_and_never_goes_back(url, tmp_path):
     state = advance(first, 2, "one")
     Mirror(url, first).push()
     assert Mirror(url, first).restore() is False
-    assert (Mirror(url, second).check(), second.exists()) == (2, False)
+    assert (Mirror(url, second).preview(tmp_path / "records"), second.exists()) == (2, False)
     assert restored(url, second) == state
 
     state = advance(second, 5, "two")
@@ -94,7 +94,7 @@ def test_another_run_is_never_overwritten(url, tmp_path):
     late = Mirror(url, tmp_path / "other")
     assert late.restore() is False
     Mirror(url, tmp_path / "first").push()
-    for call in (late.push, late.restore, late.check):
+    for call in (late.push, late.restore, lambda: late.preview(tmp_path)):
         with pytest.raises(InputError, match="mirrors another run"):
             call()
     assert (restored(url, tmp_path / "third"), contents(tmp_path / "other")) == (state, other)

@@ -48,12 +48,13 @@ def _check(recipe: JudgeRecipe) -> "Report":
 def _check_several(recipes: dict[str, JudgeRecipe]) -> None:
     from judgeloop.preflight.differences import algorithm_values, differences
 
-    owners: dict[Path | None, str] = {}
+    owners: dict[object, str] = {}
     failures = []
     for name, recipe in recipes.items():
         try:
-            if (owner := owners.setdefault(recipe.run_dir, name)) != name:
-                raise InputError(f"{owner} has the same run_dir, {recipe.run_dir}.")
+            for key, place in (("run_dir", recipe.run_dir), ("mirror", recipe.mirror)):
+                if place and (owner := owners.setdefault(place, name)) != name:
+                    raise InputError(f"{owner} has the same {key}, {place}.")
             report = _check(recipe)
             outcome, notes = ", ".join(["ok", *report.headlines]), report.warnings
         except JudgeloopError as error:

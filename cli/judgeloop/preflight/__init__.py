@@ -1,6 +1,7 @@
 """Everything that can fail, before any GPU time. No model weights are loaded.
 
 machine   imports, programs, addresses, write access and disk space
+mirror    access to the mirror, and the run that it would restore
 policy    the model's shape, and its context and adapter against the engine
 rows      every row against its grader
 judging   a real call for each task
@@ -11,22 +12,33 @@ memory    bytes on the GPU and on disk
 
 import asyncio
 import importlib.util
+from pathlib import Path
 
 from judgeloop.preflight import machine
+from judgeloop.preflight.mirror import as_restored
 from judgeloop.preflight.report import Report
 from judgeloop_common.recipe import JudgeRecipe, Recipe
 
 __all__ = ["Report", "check_judge", "check_recipe"]
 
 
-def check_recipe(recipe: Recipe) -> Report:
-    """Raises `InputError` or `UnavailableError` at the first fault. Call it outside any event loop."""
+def check_recipe(recipe: Recipe, *, runs_here: bool = True) -> Report:
+    """Raises `InputError` or `UnavailableError` at the first fault. Call it outside any event loop.
+
+    Unless the recipe `runs_here`, this machine needs neither its programs nor its disk space.
+    """
     machine.require_write_access(recipe.run_dir)
     machine.require_closed_doors(recipe)
     machine.require_data_files(recipe)
-    if missing := [name for name in machine.TRAINING_LIBRARIES if not importlib.util.find_spec(name)]:
-        return check_judge(recipe, f"they need the `train` extra, and {missing[0]} is not installed")
-    return _check_training(recipe)
+    missing = [name for name in machine.TRAINING_LIBRARIES if not importlib.util.find_spec(name)]
+    with as_restored(recipe) as (restored, note):
+        if missing:
+            report = check_judge(recipe, f"they need the `train` extra, and {missing[0]} is not installed")
+        else:
+            report = _check_training(restored, recipe.run_dir if runs_here else None)
+    if note:
+        report.add("Mirror", note)
+    return report
 
 
 def check_judge(recipe: JudgeRecipe, why_no_more: str) -> Report:
@@ -38,12 +50,14 @@ def check_judge(recipe: JudgeRecipe, why_no_more: str) -> Report:
     return report
 
 
-def _check_training(recipe: Recipe) -> Report:
+def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
+    """`run_dir` is where the run would write, if on this machine."""
     from judgeloop_trainer.run_folder.manifest import refuse_changes
 
     refuse_changes(recipe)
-    machine.require_programs(recipe)
-    machine.import_services(recipe)
+    if run_dir:
+        machine.require_programs(recipe)
+        machine.import_services(recipe)
     from judgeloop.preflight import forecast, judging, memory, policy
     from judgeloop.preflight.plan import Plan
     from judgeloop_trainer.data import load_data
@@ -61,5 +75,6 @@ def _check_training(recipe: Recipe) -> Report:
     tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
     forecast.describe_judging(plan, tasks, shape.parameters, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
-    machine.require_disk_space(recipe.run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)
+    if run_dir:
+        machine.require_disk_space(run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)
     return report

@@ -20,7 +20,10 @@ def algorithm_values(algorithm: AlgorithmConfig) -> str:
 
 def differences(recipes: Mapping[str, JudgeRecipe]) -> list[str]:
     """Each recipe against the first."""
-    dumps = {name: recipe.model_dump(mode="json", exclude={"run_dir"}) for name, recipe in recipes.items()}
+    dumps = {
+        name: recipe.model_dump(mode="json", exclude={"run_dir", "mirror"})
+        for name, recipe in recipes.items()
+    }
     (first, base), *others = ((name, dict(_flattened(dump))) for name, dump in dumps.items())
     lines = []
     for name, own in others:

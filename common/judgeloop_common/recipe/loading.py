@@ -20,7 +20,7 @@ def load_recipe(schema: type[RecipeT], path: Path | None, overrides: Sequence[st
     """Validate the file at `path`, the recipes that it extends and the overrides, as `schema`."""
     data: dict[str, Any] = {}
     if path is not None:
-        data = {"run_dir": path.resolve().parent / "runs" / path.stem} | _read(path.resolve(), ())
+        data = {"run_dir": default_run_dir(path)} | _read(path.resolve(), ())
     for override in overrides:
         data = _merge(data, _parse_override(override))
     try:
@@ -28,6 +28,10 @@ def load_recipe(schema: type[RecipeT], path: Path | None, overrides: Sequence[st
     except ValidationError as error:
         problems = dict.fromkeys(_describe(problem, data) for problem in error.errors())
         raise InputError(f"{path or 'The recipe'}: " + "\n  ".join(problems)) from None
+
+
+def default_run_dir(recipe_path: Path) -> Path:
+    return (recipe_path.resolve().parent / "runs" / recipe_path.stem).resolve()
 
 
 def dump_recipe(recipe: BaseModel) -> str:

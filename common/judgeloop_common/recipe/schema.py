@@ -8,8 +8,10 @@ from pydantic import AfterValidator
 
 from judgeloop_common.recipe.algorithm import AlgorithmConfig
 from judgeloop_common.recipe.base import Listener, RecipePath, Section
+from judgeloop_common.recipe.clusters import HfJobsConfig, SlurmConfig
 from judgeloop_common.recipe.data import DataConfig
 from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.recipe.kubernetes import KubernetesConfig
 from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.recipe.oversight import OversightConfig
 from judgeloop_common.recipe.rollout import RolloutConfig
@@ -52,6 +54,14 @@ class JudgeRecipe(Section):
     """Where metrics go besides metrics.jsonl and Prometheus."""
     trainer: Listener = Listener()
     """Where the trainer serves status, control and metrics."""
+    include: list[RecipePath] = []
+    """Files and folders that `launch` carries along with the Python graders, such as a word list."""
+    slurm: SlurmConfig = SlurmConfig()
+    """The jobs of `launch slurm`."""
+    kubernetes: KubernetesConfig = KubernetesConfig()
+    """The objects of `launch kubernetes`."""
+    hf_jobs: HfJobsConfig = HfJobsConfig()
+    """The job of `launch hf-jobs`."""
 
     @property
     def judge_addresses(self) -> list[str]:

@@ -18,6 +18,7 @@ from judgeloop_trainer.run_folder.mirror_stores import changed, open_store, reac
 log = logging.getLogger(__name__)
 
 _MARKS_OF_A_RUN = ("manifest.json", "recipe.yaml", "metrics.jsonl", "summary.json", "adapter", "checkpoints")
+_RECORDS = ("manifest.json", "metrics.jsonl", "validation.jsonl")
 
 
 class Mirror:
@@ -35,10 +36,17 @@ class Mirror:
         with reaching(self._url):
             self._store = open_store(self._url)
 
-    def check(self) -> int | None:
-        """The steps that `restore` would bring, or None if it would do nothing. Changes neither side."""
+    def preview(self, folder: Path) -> int | None:
+        """The steps that `restore` would bring, or None if it would do nothing. Changes neither side.
+
+        That run's manifest and metrics are put in `folder`.
+        """
         mirrored = self._newer()
-        return mirrored.steps if mirrored else None
+        if mirrored is None:
+            return None
+        with reaching(self._url):
+            self._store.download(mirrored, [name for name in _RECORDS if name in mirrored.files], folder)
+        return mirrored.steps
 
     def restore(self) -> bool:
         """Fill a missing or older run folder from the mirror. False if it was neither."""

@@ -217,7 +217,8 @@ class HubStore:
         if not before.files:
             self._api.create_repo(self._repo, repo_type="dataset", private=True, exist_ok=True)
         # Only new files may go ahead of the index. The manifest marks a run's folder, so it goes with it.
-        ahead, self._uploaded = [], []
+        ahead: list[Any] = []
+        self._uploaded = []
         for name in changed(before, after):
             addition = CommitOperationAdd(self._prefix + name, folder / name)
             (self._uploaded if name in before.files or "/" not in name else ahead).append(addition)

@@ -1,0 +1,102 @@
+"""A resolved recipe and the files that it names, laid out so that they work in any folder."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from judgeloop.launch.user_code import files_at, find_user_code
+from judgeloop_common.recipe import Recipe, dump_recipe
+from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
+from judgeloop_common.recipe.data import Source
+from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.recipe.tasks import PythonTask
+
+_FOR_LAUNCHERS = ("include", "slurm", "kubernetes", "hf_jobs")
+
+
+def run_name(recipe: Recipe) -> str:
+    """A name for jobs and folders. Recipes in two folders often have the same name, and must not meet."""
+    words = re.sub(r"[^A-Za-z0-9]+", "-", recipe.run_dir.name).strip("-")[:40] or "run"
+    return f"{words}-{hashlib.sha256(bytes(recipe.run_dir)).hexdigest()[:6]}"
+
+
+class Bundle:
+    """`settings` is the recipe, to be saved at the top of a folder that has `files` under their names.
+
+    The user's code and chat template always go along. With `inputs`, so do local data and models,
+    but for those in the folders of `keep`. Where the run writes is the launcher's to set.
+    """
+
+    def __init__(self, recipe: Recipe, *, inputs: bool, keep: Sequence[Path] = ()) -> None:
+        self.files: dict[str, Path] = {}
+        self._inputs, self._keep = inputs, keep
+        self._places: dict[Path, str] = {}
+        code = find_user_code(recipe).files
+        self._code_root = Path(os.path.commonpath([file.parent for file in code])) if code else Path()
+        self.files |= {self._code_name(file): file for file in sorted(code)}
+        self.settings: dict[str, Any] = yaml.safe_load(dump_recipe(recipe))
+        for key in _FOR_LAUNCHERS:
+            del self.settings[key]
+        self._relocate(recipe, self.settings)
+
+    def recipe_text(self) -> str:
+        return yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True)
+
+    def _relocate(self, part: Any, dumped: Any) -> None:
+        if isinstance(part, BaseModel):
+            dumped |= self._new_paths(part)
+            part = dict(part)
+        if isinstance(part, dict):
+            for key in (key for key in part if key in dumped):
+                self._relocate(part[key], dumped[key])
+        elif isinstance(part, list):
+            for pair in zip(part, dumped, strict=True):
+                self._relocate(*pair)
+
+    def _new_paths(self, section: BaseModel) -> dict[str, str]:
+        if isinstance(section, PythonTask):
+            return {"file": self._code_name(section.file)}
+        if isinstance(section, Source) and self._carries(section.path):
+            return {"path": self._carry_data(section.path)}
+        if isinstance(section, EmbeddedBackend | VllmBackend) and self._carries(section.model):
+            return {"model": self._carry_model(Path(section.model))}
+        if isinstance(section, ModelConfig):
+            keys = [key for key in ("name", "tokenizer", "adapter") if self._carries(getattr(section, key))]
+            keys += ["chat_template"] if section.chat_template else []
+            return {key: self._carry_model(Path(getattr(section, key))) for key in keys}
+        return {}
+
+    def _carries(self, location: str | Path | None) -> bool:
+        path = Path(location or "")  # a recipe's local paths are absolute, and names on the Hub are not
+        return self._inputs and path.is_absolute() and not any(map(path.is_relative_to, self._keep))
+
+    def _code_name(self, file: Path) -> str:
+        return f"code/{file.relative_to(self._code_root).as_posix()}"
+
+    def _carry_model(self, path: Path) -> str:
+        place = self._place("models", path)
+        self.files |= {Path(place, file.relative_to(path)).as_posix(): file for file in files_at(path)}
+        return f"./{place}"
+
+    def _carry_data(self, location: str) -> str:
+        """A pattern stays one, below the last folder that it spells out."""
+        path = Path(location)
+        root = next(folder for folder in path.parents if folder.is_dir())
+        matches = [path] if path.exists() else map(Path, glob.glob(location, recursive=True))  # noqa: PTH207
+        place = self._place("data", root)
+        self.files |= {f"{place}/{file.relative_to(root)}": file for file in matches if file.is_file()}
+        return f"{place}/{path.relative_to(root)}"
+
+    def _place(self, kind: str, path: Path) -> str:
+        """The same at each launch, because a run does not resume with a model of another name."""
+        if path not in self._places:
+            number = sum(place.startswith(kind) for place in self._places.values()) + 1
+            self._places[path] = f"{kind}/{number}" + (f"-{path.name}" if kind == "models" else "")
+        return self._places[path]

@@ -1,0 +1,41 @@
+"""The environment variables that a recipe's services read. Any of them may hold a secret."""
+
+import os
+
+from judgeloop_common.auth import TOKEN_VARIABLE
+from judgeloop_common.logs import LEVEL_VARIABLE
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.backends import OpenAIBackend
+from judgeloop_judge.backends.urls import endpoints, find_route
+
+_MODEL_NAMES = ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_MODEL", "JUDGE_API_BASE", "JUDGE_MODEL")
+_ENTRA = ("AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_TENANT_ID")
+_WANDB = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_MODE")
+
+
+def needed_variables(recipe: Recipe) -> dict[str, str]:
+    """Those that are set here. The key of a provider that the recipe does not call stays behind."""
+    names = {LEVEL_VARIABLE}
+    if recipe.judge_addresses or recipe.rollout_addresses:
+        names |= {TOKEN_VARIABLE, "REWARD_URL"}
+    if not recipe.judge_addresses:
+        names |= _starting_with("TASK1_AZURE_", "TASK2_AZURE_")
+        for backend in recipe.judge.backends:
+            names |= _of_backend(backend) if isinstance(backend, OpenAIBackend) else set()
+    if recipe.rollout.vllm.url:
+        names.add(recipe.rollout.vllm.api_key_env)
+    if recipe.tracking.wandb:
+        names.update(_WANDB)
+    if (recipe.mirror or "").startswith("s3"):
+        names |= _starting_with("AWS_", "FSSPEC_S3") - {"AWS_PROFILE"}
+    return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)}
+
+
+def _of_backend(backend: OpenAIBackend) -> set[str]:
+    names = {*_MODEL_NAMES, *(_ENTRA if backend.auth == "entra" else ())}
+    names |= {e.api_key_env or find_route(e, backend.api).key_variable for e in endpoints(backend)}
+    return names | ({"AZURE_OPENAI_AD_TOKEN"} if "AZURE_OPENAI_API_KEY" in names else set())
+
+
+def _starting_with(*prefixes: str) -> set[str]:
+    return {name for name in os.environ if name.startswith(prefixes)}

@@ -1,0 +1,83 @@
+"""What the launchers carry along."""
+
+import shutil
+
+import pytest
+
+from judgeloop.launch.bundle import Bundle
+from judgeloop.launch.user_code import find_user_code
+from judgeloop.launch.variables import needed_variables
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe, load_recipe
+
+PROJECT = {
+    "recipes/run.yaml": """
+model: {name: ../models/tiny, chat_template: chat.jinja}
+data: {train: ["../rows/*/part-*.jsonl", "hf://datasets/a/b/c.jsonl"], val: "../rows/val [1].jsonl"}
+include: [../words]
+judge:
+  tasks:
+    task: {grader: weighted, parts: {own: {grader: python, file: ../graders/score.py}}}
+""",
+    "recipes/chat.jinja": "",
+    "models/tiny/config.json": "",
+    "models/tiny/.git/HEAD": "",
+    "rows/a/part-1.jsonl": "",
+    "rows/b/part-2.jsonl": "",
+    "rows/b/other.jsonl": "",
+    "rows/val [1].jsonl": "",
+    "graders/score.py": "import json, helper\ndef score():\n    from style.rules import RULES\n",
+    "graders/helper.py": "import score\nimport nltk.corpus\n",
+    "graders/style/rules.py": "from . import more\n",
+    "graders/style/rules.txt": "",
+    "graders/unused.py": "import scipy\n",
+    "words/list.txt": "",
+    "words/keys.env": "",
+}
+
+
+@pytest.fixture
+def recipe_path(tmp_path):
+    for name, text in PROJECT.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path / "recipes/run.yaml"
+
+
+def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_path, tmp_path):
+    recipe, moved = load_recipe(Recipe, recipe_path), tmp_path / "moved"
+    bundle = Bundle(recipe, inputs=True)
+    left = PROJECT.keys() - {str(file.relative_to(tmp_path)) for file in bundle.files.values()}
+    unwanted = {"models/tiny/.git/HEAD", "rows/b/other.jsonl", "graders/unused.py", "words/keys.env"}
+    assert left == {"recipes/run.yaml", *unwanted}
+    assert find_user_code(recipe).libraries == {"nltk": tmp_path / "graders/helper.py"}
+
+    for name, file in bundle.files.items():
+        (moved / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, moved / name)
+    (moved / "recipe.yaml").write_text(bundle.recipe_text())
+    there = load_recipe(Recipe, moved / "recipe.yaml", [f"include=[{moved}/code/words]"])
+    assert Bundle(there, inputs=True).settings["data"] == bundle.settings["data"]
+    assert set(Bundle(there, inputs=True).files.values()) == {moved / name for name in bundle.files}
+
+    in_place = Bundle(recipe, inputs=False).settings
+    assert in_place["model"]["name"] == recipe.model.name
+    assert in_place["data"]["val"][0]["path"] == recipe.data.val[0].path
+    with pytest.raises(InputError, match="txt, which does not exist"):
+        Bundle(load_recipe(Recipe, recipe_path, ["include=[lost.txt]"]), inputs=False)
+
+
+def test_only_the_keys_that_a_recipe_uses_go_along(recipe_path, monkeypatch):
+    azure = {"AZURE_OPENAI_ENDPOINT": "http://127.0.0.1:1", "AZURE_OPENAI_MODEL": "m"}
+    for name, value in (
+        azure | dict.fromkeys(["AZURE_OPENAI_API_KEY", "OPENAI_API_KEY", "MINE"], "k")
+    ).items():
+        monkeypatch.setenv(name, value)
+
+    def needed(*overrides):
+        return needed_variables(load_recipe(Recipe, recipe_path, overrides)).keys()
+
+    asks = "judge.tasks.other.grader=equivalence"
+    assert not needed()
+    assert needed(asks) == {*azure, "AZURE_OPENAI_API_KEY"}
+    assert needed(asks, "judge.backend.api_key_env=MINE") == {*azure, "MINE"}
