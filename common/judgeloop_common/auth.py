@@ -3,9 +3,13 @@
 import hmac
 import ipaddress
 import os
+from typing import TYPE_CHECKING
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.base import Listener
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 TOKEN_VARIABLE = "JUDGELOOP_TOKEN"
 
@@ -19,6 +23,16 @@ def is_authorized(header: str | None, token: str | None) -> bool:
         return True
     scheme, _, offered = (header or "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(offered.strip().encode(), token.encode())
+
+
+def open_routes(app: "FastAPI") -> tuple[str, ...]:
+    """The paths that need no token, and that answer while the service starts."""
+    return getattr(app.state, "open_routes", ("/health", "/ready", "/metrics"))
+
+
+def leave_open(app: "FastAPI", path: str) -> None:
+    """Only for a route that says the same to everyone, and changes nothing."""
+    app.state.open_routes = (*open_routes(app), path)
 
 
 def is_loopback(host: str) -> bool:

@@ -23,7 +23,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from judgeloop_common.announcement import Announcement
-from judgeloop_common.auth import TOKEN_VARIABLE, environment_token, is_authorized, refuse_open_door
+from judgeloop_common.auth import (
+    TOKEN_VARIABLE,
+    environment_token,
+    is_authorized,
+    open_routes,
+    refuse_open_door,
+)
 from judgeloop_common.errors import InputError
 from judgeloop_common.gpu import GpuCollector
 from judgeloop_common.recipe.base import ANY_PORT_VARIABLE, Listener
@@ -32,7 +38,6 @@ from judgeloop_common.rpc import INSTANCE_HEADER, SERVER_OPTIONS, STARTING, join
 log = logging.getLogger(__name__)
 
 DEFAULT_HTTP_PORTS = {"judge": 6010, "rollout": 6020, "trainer": 6030}
-_OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _NO_TOKEN = f"This route needs the header `Authorization: Bearer` with the service's {TOKEN_VARIABLE}."
 
 
@@ -181,7 +186,7 @@ class Server:
     def _gate_http(self, app: ASGIApp) -> ASGIApp:
         async def gated(scope: Scope, receive: Receive, send: Send) -> None:
             handler = app
-            if scope["path"] not in _OPEN_ROUTES:
+            if scope["path"] not in open_routes(self.app):
                 header = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
                 if not is_authorized(header, self._token):
                     handler = JSONResponse({"detail": _NO_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})

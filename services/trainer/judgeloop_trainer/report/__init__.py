@@ -1,28 +1,40 @@
-"""The run's page: served live by the trainer, and written as report.html. It only reads the run folder."""
+"""The run's page: served live by the trainer, and written as report.html. It only reads the run folder.
 
-import html
+- `run` reads the folder, and `groups` its logs. Neither needs numpy, so the base install can report.
+- `overview` gathers the figures, the `charts` and the `advice`.
+- Samples come from `search` on the live page, and from `selection` in a report.
+- `document` joins the files in `page/` into one, and `routes` serves it.
+- `tables` and `plots` are the exports.
+"""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from judgeloop_common.files import write_atomically
+from judgeloop_trainer.report.document import render
+from judgeloop_trainer.report.overview import overview
+from judgeloop_trainer.report.run import Run
+from judgeloop_trainer.report.selection import select
+from judgeloop_trainer.report.tables import metrics_csv
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-
-def _summary(run_dir: Path) -> str:
-    path = run_dir / "summary.json"
-    return f"<!doctype html><pre>{html.escape(path.read_text() if path.exists() else 'starting')}</pre>"
+_MAX_CSV = 2_000_000
 
 
-def write_report(run_dir: Path) -> Path:
-    """Write report.html, whole or not at all. Blocks."""
-    write_atomically(run_dir / "report.html", _summary(run_dir))
-    return run_dir / "report.html"
+def write_report(run_dir: Path, out: Path | None = None) -> Path:
+    """Write the report, whole or not at all. Blocks."""
+    run = Run(run_dir)
+    table = metrics_csv(run)
+    data = {**select(run), "overview": overview(run), "csv": table if len(table) <= _MAX_CSV else None}
+    out = out or run_dir / "report.html"
+    write_atomically(out, render(data))
+    return out
 
 
 def add_routes(app: "FastAPI", run_dir: Path) -> None:
-    """Serve the live page at `/`."""
-    from fastapi.responses import HTMLResponse
+    """Serve the live page at `/`, and its data under `/page`."""
+    from judgeloop_trainer.report.routes import LivePage  # each reader would pay for importing FastAPI
 
-    app.get("/", include_in_schema=False)(lambda: HTMLResponse(_summary(run_dir)))
+    LivePage(run_dir).add_to(app)

@@ -1,0 +1,62 @@
+// What is on view lives in the address's fragment, so that any view can be linked to.
+
+const VIEWS = { overview: "Overview", samples: "Samples", pairs: "Before and after" };
+const SETS = { train: "Training", val: "Validation" };
+const ORDERS = { row: "Data order", gain: "Largest gain first", loss: "Largest loss first" };
+const OUTCOMES = {
+  "": "Any",
+  alarm: "Named by an alarm",
+  second: "Has a second opinion",
+  scored: "Scored",
+  rejected: "Rejected",
+  failed: "Judgement failed",
+  pending: "No verdict yet",
+  truncated: "Truncated",
+  trained: "Group trained on",
+  flat: "Group flat",
+  filtered: "Group filtered",
+  masked: "Group masked",
+  uncommitted: "Step unfinished",
+};
+const DEFAULTS = { view: "overview", set: "train", order: "row" };
+
+function readPlace() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  const whole = (key) => (/^\d{1,15}$/.test(given.get(key)) ? Number(given.get(key)) : null);
+  const oneOf = (key, choices, otherwise) => (Object.hasOwn(choices, given.get(key)) ? given.get(key) : otherwise);
+  return {
+    view: oneOf("view", VIEWS, whole("step") == null ? "overview" : "samples"),
+    set: oneOf("set", SETS, DEFAULTS.set),
+    step: whole("step"),
+    group: whole("group"),
+    sample: whole("sample"),
+    task: given.get("task") ?? "",
+    outcome: oneOf("outcome", OUTCOMES, ""),
+    text: given.get("text") ?? "",
+    order: oneOf("order", ORDERS, DEFAULTS.order),
+  };
+}
+
+function parameters(values) {
+  const isSet = ([key, value]) => value != null && value !== "" && value !== DEFAULTS[key];
+  return new URLSearchParams(Object.entries(values).filter(isSet));
+}
+
+function linkTo(place) {
+  const implied = place.view === "samples" && place.step != null;
+  return `#${parameters(implied ? { ...place, view: null } : place)}`;
+}
+
+/** As `matches` in search.py. */
+function matches(group, query) {
+  if ((query.group ?? group.id) !== group.id || (query.task || group.task) !== group.task) return false;
+  const samples = group.samples.filter((sample) => !query.outcome || sample.outcomes.includes(query.outcome));
+  if (!samples.length || !query.text) return samples.length > 0;
+  const said = samples.map((sample) => [sample.text, sample.reason, sample.rationale]);
+  return holds([group.prompt, said], query.text.toLowerCase());
+}
+
+function holds(value, wanted) {
+  if (typeof value === "string") return value.toLowerCase().includes(wanted);
+  return value instanceof Object && Object.values(value).some((item) => holds(item, wanted));
+}

@@ -1,0 +1,70 @@
+// The first view: alarms, the run in a few figures, and the charts.
+
+function overviewView(run) {
+  const charts = (section) => run.charts.filter((chart) => chart.section === section).map(chartCard);
+  const part = (title, ...content) => h("section", h("h2", title), content);
+  const components = charts("components");
+  const leftOut = run.components_left_out;
+  return [
+    run.alarms.length > 0 && alarmList(run.alarms),
+    h("div.tiles", tiles(run)),
+    h("div.lead", charts("reward"), timeCard(run)),
+    components.length > 0 &&
+      part(
+        "Reward components",
+        h("div.charts", components),
+        leftOut > 0 && h("p.muted", `The CSV has ${count(leftOut, "more component")}.`),
+      ),
+    part("Policy", h("div.charts", charts("policy"))),
+    part("Time and cost", h("div.charts", charts("time"))),
+    part("Signal", h("div.charts", charts("health"))),
+  ];
+}
+
+function alarmList(alarms) {
+  const link = ({ step, group, index }, i) =>
+    h("a.chip", { href: linkTo({ step, group, sample: index }), title: `Step ${step}, group ${group}` }, `Sample ${i + 1}`);
+  const entry = ({ step, kind, message, samples }) =>
+    h("div.alarm", h("b", `Alarm at step ${step}: ${kind}`), h("span", message), h("span.chips", samples.map(link)));
+  const entries = alarms.map(entry).reverse();
+  const earlier = entries.splice(4);
+  return h("div.alarms", entries, earlier.length > 0 && h("details", h("summary", count(earlier.length, "earlier alarm")), earlier));
+}
+
+function tiles({ totals, time }) {
+  const tile = (name, value, note) => h("div.card.tile", h("h3", name), h("div.figure", value), h("div.note", note));
+  const journey = (from, to) => [
+    h("span.muted", score(from), " → "),
+    score(to),
+    from != null && to != null && h(`span.change.${tone(to - from)}`, signed(to - from)),
+  ];
+  const [first, last] = totals.validation;
+  const steps = totals.training_window === 1 ? "step" : count(totals.training_window, "step");
+  const seconds = time.reduce((sum, part) => sum + part.seconds, 0);
+  return [
+    last
+      ? tile("Validation reward", journey(first.reward, last.reward), `step ${first.step} to step ${last.step}`)
+      : tile("Validation reward", score(first?.reward), first ? `at step ${first.step}` : "none measured"),
+    totals.training
+      ? tile("Training reward", journey(...totals.training), `first and last ${steps}`)
+      : tile("Training reward", NONE, "no step has ended"),
+    tile("Samples", number(totals.samples), `${number(totals.samples_failed)} failed, ${number(totals.samples_rejected)} rejected`),
+    tile("Time", duration(seconds), `${number(totals.tokens_generated)} tokens generated`),
+    tile("Judge cost", number(totals.cost), totals.cost ? "at the recipe's prices" : "nothing charged"),
+  ];
+}
+
+function timeCard({ time, advice }) {
+  const total = time.reduce((sum, part) => sum + part.seconds, 0);
+  const title = h("h3", "Where the learner's time went");
+  if (!total) return h("div.card.time", title, h("p.blank", "No step has ended."));
+  const row = ({ cause, seconds, colour }) =>
+    h("tr", h("td", swatch(colour), cause), h("td.muted", duration(seconds)), h("td", percent(seconds / total)));
+  return h(
+    "div.card.time",
+    title,
+    h("div.bar", time.map(({ seconds, colour }) => h("span", { style: { flexGrow: (100 * seconds) / total, background: colour } }))),
+    h("table", time.filter((part, i) => !i || part.seconds >= total / 1000).map(row)),
+    advice && h("p.advice", advice),
+  );
+}

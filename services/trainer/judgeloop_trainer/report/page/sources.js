@@ -1,0 +1,92 @@
+// Where the data comes from: the report's own text, or the trainer. Both answer the same questions.
+
+const PAGE_ITEMS = 40;
+
+class ReportSource {
+  constructor(data) {
+    this.data = data;
+    this.overview = data.overview;
+    this.selection = data.selection;
+    const paired = data.pairs.flatMap((pair) => [pair.before, pair.after]);
+    this.held = [...data.groups, ...paired].sort((a, b) => b.step - a.step || a.id - b.id);
+  }
+
+  /** The steps that have samples to show, ascending. */
+  steps(set) {
+    return [...new Set(this.held.filter((group) => group.set === set).map((group) => group.step))].reverse();
+  }
+
+  async groups(query) {
+    const inRange = (step) => (query.step ?? step) === step && step <= (query.from_step ?? step);
+    const found = this.held.filter((g) => g.set === query.set && inRange(g.step) && matches(g, query));
+    return { ...this.page(found, query), problems: this.data.problems };
+  }
+
+  async pairs(query) {
+    const sign = { row: 0, gain: -1, loss: 1 }[query.order];
+    const found = this.data.pairs.filter((pair) => matches(pair.before, query) || matches(pair.after, query));
+    found.sort((a, b) => sign * (a.change - b.change));
+    return { ...this.page(found, query), tally: this.data.tally, problems: this.data.problems };
+  }
+
+  page(found, { skip = 0 }) {
+    const end = skip + PAGE_ITEMS;
+    return { items: found.slice(skip, end), next: end < found.length ? { skip: end } : null };
+  }
+
+  async csv() {
+    if (this.data.csv == null) throw new Error("The table is too large to be in here. Use judgeloop report --csv.");
+    return new Blob([this.data.csv], { type: "text/csv" });
+  }
+}
+
+class NeedsToken extends Error {}
+class TrainerGone extends Error {}
+
+class LiveSource {
+  overview = null;
+  selection = null;
+  #tag = null;
+
+  /** Whether the overview has changed. */
+  async refresh() {
+    const reply = await this.#get("overview", {}, this.#tag ? { "If-None-Match": this.#tag } : {});
+    if (reply.status === 304) return false;
+    this.overview = await reply.json();
+    this.#tag = reply.headers.get("ETag");
+    return true;
+  }
+
+  steps(set) {
+    const expand = ([first, last]) => Array.from({ length: last - first + 1 }, (_, i) => first + i);
+    return this.overview.logs[set].flatMap(expand);
+  }
+
+  groups = async (query) => (await this.#get("groups", query)).json();
+  pairs = async (query) => (await this.#get("pairs", query)).json();
+  csv = async () => (await this.#get("metrics.csv", {})).blob();
+
+  /** Kept for this tab alone, and never in the address. */
+  get token() {
+    return sessionStorage.getItem("token");
+  }
+
+  set token(token) {
+    sessionStorage.setItem("token", token);
+  }
+
+  async #get(subject, query, headers = {}) {
+    if (this.token) headers.Authorization = `Bearer ${this.token}`;
+    const reply = await fetch(`page/${subject}?${parameters(query)}`, { headers }).catch(() => null);
+    if (reply?.status === 401) throw new NeedsToken("The trainer asks for its token.");
+    if (!reply || reply.status > 500) {
+      throw new TrainerGone("The trainer does not answer. If the run has ended, open report.html in its folder.");
+    }
+    if (reply.status < 400) return reply;
+    const { detail } = await reply.json().catch(() => ({}));
+    throw new Error(typeof detail === "string" ? detail : `The trainer answered ${reply.status}.`);
+  }
+}
+
+const embedded = JSON.parse(document.getElementById("data").textContent);
+const source = embedded ? new ReportSource(embedded) : new LiveSource();

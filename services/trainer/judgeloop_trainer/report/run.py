@@ -1,0 +1,121 @@
+"""A run's folder as a reader finds it: running, finished or crashed, with any file absent or torn."""
+
+import fcntl
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.files import read_text
+from judgeloop_trainer.run_folder import jsonl, versions
+
+Record = dict[str, Any]
+SampleKey = tuple[int, int, int]
+"""A training sample's step, group and index."""
+
+_LOG_NAMES = {"train": "step", "val": "val"}
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = self._document("manifest.json", json.loads)
+        if self.manifest:
+            with understood(path / "manifest.json"):
+                versions.require_known(self.manifest, versions.RUN_FOLDER, path / "manifest.json")
+
+    @cached_property
+    def summary(self) -> Record:
+        return self._document("summary.json", json.loads)
+
+    @cached_property
+    def steps(self) -> list[Record]:
+        return self._lines("metrics.jsonl", "reward_mean", "samples", "compute_seconds", "idle_seconds")
+
+    @cached_property
+    def validations(self) -> list[Record]:
+        lines = self._lines("validation.jsonl", "reward_mean", "samples")
+        return sorted(lines, key=lambda line: line["step"])
+
+    @cached_property
+    def alarms(self) -> list[Record]:
+        return self._lines("alarms.jsonl", "kind", "message", "samples", newest=versions.OVERSIGHT)
+
+    @cached_property
+    def alarmed(self) -> dict[SampleKey, list[str]]:
+        """The kinds of alarm that name each sample."""
+        kinds: dict[SampleKey, list[str]] = {}
+        for alarm in self.alarms:
+            for sample in alarm["samples"]:
+                kinds.setdefault(_key(sample), []).append(alarm["kind"])
+        return kinds
+
+    @cached_property
+    def second_opinions(self) -> dict[SampleKey, Record]:
+        lines = self._lines("second_opinions.jsonl", "group", "index", "score", newest=versions.OVERSIGHT)
+        return {_key(line): line for line in lines}
+
+    def setting(self, key: str) -> Any:
+        """A dotted key of the recipe, or None. Not through the schema, which would look for its files."""
+        value: Any = self._recipe
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def log_path(self, part: str, step: int) -> Path:
+        """`part` is "train" or "val"."""
+        return self.path / "rollouts" / f"{_LOG_NAMES[part]}_{step:06d}.jsonl"
+
+    def logged_steps(self, part: str) -> list[int]:
+        paths = (self.path / "rollouts").glob(f"{_LOG_NAMES[part]}_*.jsonl")
+        return sorted(int(step) for path in paths if (step := path.stem.partition("_")[2]).isdecimal())
+
+    def has_trainer(self) -> bool:
+        """Whether a process holds the folder's lock. True also if the disk cannot tell."""
+        try:
+            with (self.path / "services" / "trainer.lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
+
+    @cached_property
+    def _recipe(self) -> Record:
+        return self._document("recipe.yaml", yaml.safe_load)
+
+    def _document(self, name: str, parse: Callable[[str], Any]) -> Record:
+        path = self.path / name
+        with understood(path):
+            return dict(parse(read_text(path, "run's file"))) if path.exists() else {}
+
+    def _lines(self, name: str, *keys: str, newest: int | None = None) -> list[Record]:
+        path = self.path / name
+        with understood(path):
+            lines = list(jsonl.read_records(path))
+            for line in lines:
+                if newest:
+                    versions.require_known(line, newest, path)
+                if missing := [key for key in ("step", *keys) if key not in line]:
+                    raise KeyError(missing[0])
+        return lines
+
+
+@contextmanager
+def understood(path: Path) -> Iterator[None]:
+    """Turns what goes wrong in reading a file into an error that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, yaml.YAMLError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else summarize(error)
+        raise InputError(f"{path} is not as judgeloop wrote it ({fault}). Restore it from a copy.") from None
+
+
+def _key(record: Record) -> SampleKey:
+    return record["step"], record["group"], record["index"]

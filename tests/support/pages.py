@@ -1,0 +1,30 @@
+"""The live page behind a real server, and a headless Chromium to look at it."""
+
+import shutil
+from contextlib import asynccontextmanager
+
+from playwright.async_api import async_playwright
+
+from judgeloop_common.recipe.base import Listener
+from judgeloop_common.serving import Server
+from judgeloop_common.v1 import trainer_pb2
+from judgeloop_trainer.report import add_routes
+
+
+@asynccontextmanager
+async def live_page(run_dir):
+    """The page's address, on the server that a trainer would put up."""
+    server = Server("trainer", Listener(http_port=0, drain_seconds=0), trainer_pb2.DESCRIPTOR)
+    add_routes(server.app, run_dir)
+    async with server.listening() as where:
+        await server.set_ready()
+        yield f"{where.http_url}/"
+
+
+@asynccontextmanager
+async def chromium():
+    """The system's (`apt-get install chromium`), or else the one from `playwright install chromium`."""
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser
+        await browser.close()
