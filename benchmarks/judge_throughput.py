@@ -72,7 +72,7 @@ def ceiling():
     with Provider(latency=2, record=False) as provider, judge_of(provider) as judge:
         process = psutil.Process(judge.process.pid)
         before = sum(process.cpu_times()[:2])
-        spans, statuses = asyncio.run(load(judge, range(256 * 12), callers=512))
+        spans, statuses = asyncio.run(load(judge, range(256 * 30), callers=512))
         cpu = (sum(process.cpu_times()[:2]) - before) / len(spans)
     print(
         f"ceiling: {shares(spans, 128)}; {statuses}; "

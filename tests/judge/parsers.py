@@ -10,7 +10,7 @@ _TASK1 = AbforgeTask1(grader="abforge_task1")
 
 UNITS = [
     *("<Result>", "</Result>", "<Result ", "<think>", "<item>", "<item></item>", "<Candidate>", "<|im_end|>"),
-    *("- Target Module: ", "weight = ", "<", "(", " ", "\n"),
+    *("<Result></Result>", "<Investigation_Focus>", "- Target Module: ", "weight = ", "<", "(", " ", "\n"),
 ]
 PARSERS = {
     "tags": lambda sample: text.select(sample, "<Result>"),

@@ -1,6 +1,7 @@
 """The judge as a service: HTTP and gRPC in front of one `Judge`."""
 
 import asyncio
+import gc
 import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -49,6 +50,7 @@ async def serve(config: JudgeConfig, announce: Path | None = None) -> None:
     # The ports open before the models load, and close before they stop, so that calls can drain.
     async with AsyncExitStack() as models, server.listening(announce) as where:
         await models.enter_async_context(judge.running())
+        gc.freeze()  # or each full collection walks every imported module, and stalls all calls meanwhile
         await server.set_ready()
         print(welcome(judge, where.http_url), flush=True)
         await asyncio.Event().wait()
