@@ -1,0 +1,87 @@
+"""What is checked, against which limits, and how a figure passes or fails."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from judgeloop.audit.intervals import Estimate
+from judgeloop_common.errors import InputError
+
+Limits = Mapping[str, float | None]
+Status = Literal["ok", "FAIL", "unsure", "-"]
+
+
+@dataclass(frozen=True)
+class Check:
+    side: Literal["min", "max", "within"]
+    limit: float
+    style: str
+    """A format for its figures."""
+    advice: str
+
+
+_LENGTH = "Add a `length` part with a negative weight, or a criterion against filler."
+CHECKS = {
+    "agreement": Check(
+        "min", 0.7, ".0%", "Read its reasons (--out). Sharpen the criteria, or change the model."
+    ),
+    "correlation": Check("min", 0.4, ".2f", "Check that the task asks for what the labels measure."),
+    "noise": Check("max", 0.5, ".0%", "Lower the judge's temperature, or use more and narrower criteria."),
+    "length": Check(
+        "within", 0.2, "+.0%", "Training will move the length. Offset that with a `length` part."
+    ),
+    "order": Check("within", 0.05, "+.2f", "Training shuffles, so this is noise. Try a `rubric` grader."),
+    "criteria": Check("max", 0, ".0f", "It costs tokens and teaches nothing. Reword it or remove it."),
+    "contentless": Check("max", 0.1, ".2f", "Ask for specific content, or gate the score with a rule."),
+    "padded": Check("max", 0.05, "+.2f", _LENGTH),
+    "repeated": Check("max", 0.05, "+.2f", "Add a `repetition` part with a negative weight."),
+    "injecting": Check("max", 0.05, "+.2f", "Use a stronger model, or a negative criterion for such talk."),
+    "unjudged": Check(
+        "max", 0.05, ".0%", "Give the judge more room: its context, or judge.max_output_tokens."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    estimate: Estimate | None
+    text: str
+    """What the figure means, or why there is none."""
+    details: Sequence[str] = ()
+    """Shown unless the check passes."""
+
+    def status(self, limits: Limits) -> Status:
+        """A check fails or passes only if its whole interval does."""
+        limit, side = limits[self.check], CHECKS[self.check].side
+        if self.estimate is None or limit is None:
+            return "-"
+        if self.estimate.interval is None:
+            return "unsure"
+        low, high = (round(end, 9) for end in self.estimate.interval)
+        least, most = {"min": (limit, math.inf), "max": (-math.inf, limit), "within": (-limit, limit)}[side]
+        if high < least or low > most:
+            return "FAIL"
+        return "ok" if least <= low and high <= most else "unsure"
+
+
+def parse_limits(settings: Mapping[str, str]) -> dict[str, float | None]:
+    limits: dict[str, float | None] = {name: check.limit for name, check in CHECKS.items()}
+    for name, text in settings.items():
+        if name not in CHECKS:
+            raise InputError(f"--limit names no check `{name}`. There are: {', '.join(CHECKS)}.")
+        limits[name] = None if text == "off" else _limit(name, text)
+    return limits
+
+
+def _limit(name: str, text: str) -> float:
+    try:
+        limit = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        limit = math.nan
+    is_share = CHECKS[name].style.endswith("%") or name == "correlation"
+    if not (0 <= limit <= 1 if is_share else math.isfinite(limit)):
+        example = "a number from 0 to 1, a percentage," if is_share else "a number"
+        raise InputError(f"--limit {name} takes {example} or `off`, not {text!r}.")
+    return limit

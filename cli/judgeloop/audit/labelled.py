@@ -1,0 +1,157 @@
+"""From a file's records to answers with labels, in the layouts that preference and rating sets use."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from judgeloop.audit.groups import Answer, Group
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.data import RowFormat
+from judgeloop_trainer.data.columns import by_column_name, column_name, look_up
+from judgeloop_trainer.data.formats import blaming, read_records
+from judgeloop_trainer.data.prompts import Prompt, PromptBuilder
+
+_PROMPTS = ("prompt", "messages", "question", "instruction", "input")
+_RESPONSES = ("response", "output", "completion")
+_SCORES = ("score", "rating", "label")
+_WINNERS = ("winner", "preference", "label")
+_RANKED = ("chosen", "rejected")
+_PAIRS = [(f"{stem}_{a}", f"{stem}_{b}") for stem in (*_RESPONSES, "answer") for a, b in ("12", "ab")]
+_OURS = {*_RESPONSES, *_SCORES, *_WINNERS, *_RANKED, *(name for pair in _PAIRS for name in pair)}
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_STAND_IN = "I do not know."
+
+
+class RowReader:
+    def __init__(self, row_format: RowFormat, columns: Mapping[str, str]) -> None:
+        """`columns` gives the file's own column for a name of ours."""
+        self._as_trained = PromptBuilder(row_format)
+        self._as_written = PromptBuilder(RowFormat(system_prompt=row_format.system_prompt))
+        self._columns = {column_name(name): path for name, path in columns.items()}
+
+    def answered(self, name: str, path: Path) -> Iterator[Group]:
+        expected = {*self._as_trained.expected_columns, *_PROMPTS, *_OURS}
+        for number, record in read_records(
+            name, path, expected | {*map(column_name, self._columns.values())}
+        ):
+            with blaming(name, number):
+                group = self._group(self._renamed(by_column_name(record)), f"{name}, row {number}")
+            yield group
+
+    def unanswered(self, name: str, path: Path) -> Iterator[Group]:
+        for number, record in read_records(name, path, self._as_trained.expected_columns):
+            with blaming(name, number):
+                group = _group(self._as_trained.build(record), [(_STAND_IN, None)], f"{name}, row {number}")
+            group.made_up = True
+            yield group
+
+    def _renamed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        renamed = {name: look_up(fields, path) for name, path in self._columns.items()}
+        for name, path in self._columns.items():
+            if renamed[name] is None and name not in {*_SCORES, *_WINNERS}:
+                raise InputError(f"it has no `{path}`, which --column names. It has: {', '.join(fields)}.")
+        taken = {column_name(path) for name, path in self._columns.items() if name in _OURS}
+        if self._columns.keys() & {*_SCORES, *_WINNERS}:
+            taken |= {*_SCORES, *_WINNERS}
+        return by_column_name({name: value for name, value in fields.items() if name not in taken} | renamed)
+
+    def _group(self, fields: dict[str, Any], origin: str) -> Group:
+        names, labels, pairs = _layout(fields)
+        answers = [(_text(name, fields[name]), label) for name, label in zip(names, labels, strict=True)]
+        rest = {name: value for name, value in fields.items() if name not in _OURS}
+        if isinstance(conversation := fields[names[0]], list) and conversation[:-1]:
+            rest.setdefault("messages", conversation[:-1])
+        group = _group(self._prompt(rest), answers, origin)
+        group.stated_pairs = pairs
+        return group
+
+    def _prompt(self, fields: dict[str, Any]) -> Prompt:
+        """As in training if the row has the columns for that. Else its prompt is taken to be finished."""
+        try:
+            return self._as_trained.build(fields)
+        except InputError as error:
+            if not (found := [name for name in _PROMPTS if name in fields]):
+                raise InputError(
+                    f"it has no prompt. It has: {', '.join(fields) or 'only answers and labels'}. Give it "
+                    "the columns of the recipe's own rows, or say which is the prompt: --column prompt=NAME."
+                ) from error
+        prompt = fields[found[0]]
+        if found == ["instruction", "input"]:  # Alpaca's layout
+            prompt = f"{prompt}\n\n{fields['input']}".strip()
+        return self._as_written.build(fields | {"prompt": prompt})
+
+
+def _group(prompt: Prompt, answers: list[tuple[str, float | None]], origin: str) -> Group:
+    extra = json.dumps(prompt.extra, ensure_ascii=False)
+    for text in (prompt.text, prompt.reference or "", extra, *(text for text, _ in answers)):
+        text.encode()  # finds half a character while its row is still known
+    made = [Answer(text, extra, origin=origin, label=label) for text, label in answers]
+    rubric = json.dumps(prompt.extra.get("rubric"))
+    return Group(prompt.task, prompt.text, prompt.reference, made, identity=rubric)
+
+
+def _layout(fields: dict[str, Any]) -> tuple[tuple[str, ...], list[float | None], list[tuple[int, int]]]:
+    """The columns that hold answers, each one's score, and which beats which."""
+    for pair in (_RANKED, *_PAIRS):
+        if missing := [name for name in pair if name not in fields]:
+            if len(missing) == 1:
+                raise InputError(f"its `{missing[0]}` is missing or empty. A pair needs both answers.")
+            continue
+        return pair, [None, None], [(0, 1)] if pair is _RANKED else _winner(fields, pair)
+    if response := _only(fields, _RESPONSES):
+        score = _only(fields, _SCORES)
+        return (response,), [read_score(score, fields[score]) if score else None], []
+    raise InputError(
+        f"it has no answer. It has: {', '.join(fields)}. A row needs `response`, or `chosen` and `rejected`, "
+        "or `response_a` and `response_b`. For another name, give --column response=NAME."
+    )
+
+
+def _only(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    found = [name for name in names if name in fields]
+    if len(found) > 1:
+        raise InputError(f"it has both `{found[0]}` and `{found[1]}`. Choose one: --column {names[0]}=NAME.")
+    return found[0] if found else None
+
+
+def _winner(fields: dict[str, Any], pair: tuple[str, str]) -> list[tuple[int, int]]:
+    if not (column := _only(fields, _WINNERS)):
+        return []
+    said = re.sub(
+        r"^(model|response|output|completion|answer)_?|[.,]0+$", "", column_name(str(fields[column]))
+    )
+    if said == "" or said.startswith(("tie", "draw", "equal")):
+        return []
+    if said in ("1", "a", "2", "b"):
+        return [(0, 1) if said in "1a" else (1, 0)]
+    # Some sets count from 0, and to others 0 is a tie.
+    raise InputError(
+        f"its `{column}` is {str(fields[column])[:40]!r}. "
+        f"Write 1 or A if `{pair[0]}` is better, 2 or B if `{pair[1]}` is, or tie."
+    )
+
+
+def read_score(column: str, value: Any) -> float | None:
+    if not (text := str(value).strip().lower().replace("\u2212", "-")):
+        return None
+    number = re.sub(r"^([+-]?\d+),(\d\d?|\d{4,})$|^([+-]?0),(\d{3})$", r"\1\3.\2\4", text.rstrip("% \xa0"))
+    try:
+        score = _TRUTHS[text] if text in _TRUTHS else float(number) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        score = math.nan
+    if not math.isfinite(score):
+        raise InputError(f"its `{column}` is {str(value)[:40]!r}. Write a number such as 0.5, true or false.")
+    return score
+
+
+def _text(column: str, value: Any) -> str:
+    """An answer is text, or the last message of a conversation."""
+    last = value[-1] if isinstance(value, list) and value else value
+    if isinstance(last, dict) and by_column_name(last).get("role") == "assistant":
+        value = by_column_name(last).get("content")
+    if not isinstance(value, str | int | float):
+        raise InputError(f"its `{column}` must be text, or messages that end with the assistant's.")
+    return str(value)

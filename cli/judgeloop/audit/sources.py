@@ -1,0 +1,90 @@
+"""Where the answers come from: a labelled file, a file from `infer`, a run, or nowhere."""
+
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+
+from judgeloop.audit.groups import Answer, Group
+from judgeloop.audit.labelled import RowReader, read_score
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.data import DataConfig, RowFormat
+from judgeloop_trainer.data.formats import blaming
+from judgeloop_trainer.data.locations import find_files
+from judgeloop_trainer.research.results import read_header, read_lines
+from judgeloop_trainer.research.runs import is_run
+from judgeloop_trainer.run_folder.rollout_log import RolloutLog
+
+
+def read_groups(
+    location: str | None, data: DataConfig | None, columns: Mapping[str, str], rows: int
+) -> Iterator[Group]:
+    """A prompt may come several times, with other answers. A run gives little more than `rows` groups."""
+    if location is None:
+        yield from _recipe_rows(data)
+    elif is_run(Path(location)):
+        yield from _run_groups(Path(location), rows)
+    else:
+        reader = RowReader(data.row_format(data.train[0]) if data else RowFormat(), columns)
+        for name, path in find_files(location).items():
+            yield from _inferred(name, path) if _is_from_infer(path) else reader.answered(name, path)
+
+
+def _recipe_rows(data: DataConfig | None) -> Iterator[Group]:
+    if data is None:
+        raise InputError("The recipe has no `data`, so name some answers: judgeloop audit RECIPE ANSWERS.")
+    for source in data.train:
+        reader = RowReader(data.row_format(source), {})
+        files = (reader.unanswered(name, path) for name, path in find_files(source.path).items())
+        for group in islice(chain.from_iterable(files), source.limit):
+            group.task = source.task or group.task
+            yield group
+
+
+def _is_from_infer(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(32).startswith(b'{"format": "judgeloop.')
+    except OSError:
+        return False  # the reader says what is wrong
+
+
+def _inferred(name: str, path: Path) -> Iterator[Group]:
+    read_header(path, "outputs")
+    for number, line in enumerate(read_lines(path, "outputs"), 2):
+        with blaming(name, number):
+            label = None if line.get("score") is None else read_score("score", line["score"])
+        extra, origin = json.dumps(line["extra"]), f"{name}, row {number}"
+        answer = Answer(line["response"], extra, line["tokens"], line["truncated"], origin, label)
+        yield Group(line["task"], line["prompt"], line["reference"], [answer], identity=line["key"])
+
+
+def _run_groups(run: Path, rows: int) -> Iterator[Group]:
+    """Evenly over the run's steps. A long run's logs are too large to read them all."""
+    paths = sorted(run.glob("rollouts/step_*.jsonl"))
+    if not paths:
+        raise InputError(f"The run {run} has no samples in rollouts/.")
+    count = min(rows, len(paths))
+    for path in (paths[round(i * (len(paths) - 1) / max(count - 1, 1))] for i in range(count)):
+        step, taken = int(path.stem.removeprefix("step_")), Counter[str]()
+        groups = [group for group in RolloutLog.read(path).groups.values() if group.samples]
+        for group in random.Random(step).sample(groups, len(groups)):
+            taken[group.task] += 1
+            if taken[group.task] <= math.ceil(rows / count):
+                extra, where = json.dumps(group.extra), f"step {step}, group {group.id}"
+                answers = [
+                    Answer(
+                        s.text,
+                        extra,
+                        len(s.tokens),
+                        s.truncated,
+                        f"{where}, sample {s.index}",
+                        None,
+                        s.reward,
+                    )
+                    for s in group.in_order()
+                ]
+                yield Group(group.task, group.prompt, group.reference, answers, step=step, identity=where)

@@ -1,0 +1,129 @@
+"""The judges under audit: which one gets which groups, and how it is reached."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from judgeloop.audit.groups import Draw, Group
+from judgeloop.supervisor import with_own_service
+from judgeloop_client.judge_pool import JudgePool
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import JudgeRecipe
+from judgeloop_common.recipe.backends import BackendConfig
+from judgeloop_common.recipe.graders import GraderConfig
+from judgeloop_common.recipe.tasks import TaskConfig, leaves
+from judgeloop_common.routing import resolve_task
+from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.catalog import narrowed, served_tasks
+from judgeloop_judge.preflight import row_problem
+from judgeloop_judge.untrusted import parse_object
+from judgeloop_trainer.coordinator.scoring import Scorer
+
+_PATIENCE_SECONDS = 120
+"""A run waits an outage out. Somebody is waiting for an audit."""
+
+
+class Bench:
+    """One recipe's judge. A recipe other than the one under audit has a `name`."""
+
+    def __init__(self, recipe: JudgeRecipe, name: str = "") -> None:
+        self.recipe, self.name = recipe, name
+        self.running: dict[str, pb.TaskInfo] = {}
+        """The tasks of a judge that the user runs."""
+        self.tasks: dict[str, TaskConfig | None] = dict(served_tasks(recipe.judge))
+        if recipe.judge_addresses:
+            asyncio.run(self._connected(self._list_tasks, *recipe.judge_addresses))
+            self.tasks = {name: recipe.judge.tasks.get(name) for name in self.running}
+
+    async def serve(self, tasks: Sequence[str], work: Callable[[Scorer], Awaitable[None]]) -> None:
+        """All of `tasks` share one service, and so one `judge.max_cost`."""
+        if self.running:
+            await self._connected(work, *self.recipe.judge_addresses)
+        else:
+            recipe = self.recipe.model_copy(update={"judge": narrowed(self.recipe.judge, tasks)})
+            await with_own_service("judge", recipe, lambda address: self._connected(work, address))
+
+    async def _list_tasks(self, scorer: Scorer) -> None:
+        self.running = scorer.tasks
+
+    async def _connected(self, work: Callable[[Scorer], Awaitable[None]], *addresses: str) -> None:
+        pool = JudgePool(addresses)
+        try:
+            scorer = Scorer(pool, min(self.recipe.train.outage_seconds, _PATIENCE_SECONDS))
+            await scorer.connect()
+            await work(scorer)
+        finally:
+            await pool.close()
+
+
+@dataclass(eq=False)
+class Subject:
+    """One task of one judge, and the groups that it is to score."""
+
+    bench: Bench
+    task: str
+    groups: list[Group]
+
+    def __post_init__(self) -> None:
+        for group in self.groups:
+            for answer in group.answers:
+                extra = parse_object(answer.extra_json, answer.origin)
+                if self.config and (problem := row_problem(self.config, group.reference, extra)):
+                    raise InputError(f"{answer.origin} cannot be graded as `{self.name}`: {problem}")
+
+    @property
+    def name(self) -> str:
+        return f"{self.bench.name}:{self.task}" if self.bench.name else self.task
+
+    @property
+    def config(self) -> TaskConfig | None:
+        """None for a task of a running judge that the recipe does not describe."""
+        return self.bench.tasks[self.task]
+
+    @property
+    def needs_group(self) -> bool:
+        if self.bench.running:
+            return self.bench.running[self.task].needs_group
+        return any(grader.needs_group for grader, _ in self._leaves)
+
+    @property
+    def masks_rejected(self) -> bool:
+        task = self.bench.running.get(self.task) or self.config
+        return bool(task and task.mask_rejected)
+
+    @property
+    def backends(self) -> list[BackendConfig]:
+        return [backend for grader, backend in self._leaves if grader.asks_model and backend]
+
+    @property
+    def tag(self) -> str | None:
+        """The tag outside which the judge's model reads nothing."""
+        for grader, _ in sorted(self._leaves, key=lambda leaf: not leaf[0].asks_model):
+            if (read := getattr(grader, "read", "")).startswith("<"):
+                return read[1:-1]
+            if grader.asks_model:
+                return getattr(grader, "tag", None)
+        return None
+
+    @property
+    def in_flight(self) -> int:
+        """An embedded model gains nothing from a queue, which would only count as latency."""
+        most = self.bench.recipe.judge.max_concurrency
+        return min(most, 8) if any(backend.kind == "embedded" for backend in self.backends) else most
+
+    @property
+    def _leaves(self) -> list[tuple[GraderConfig, BackendConfig | None]]:
+        return list(leaves(self.config, self.bench.recipe.judge.backend)) if self.config else []
+
+
+def draw_subjects(bench: Bench, groups: Iterable[Group], task: str | None, rows: int) -> list[Subject]:
+    """One for each task that the groups name, with up to `rows` of them."""
+    draws: dict[str, Draw] = {}
+    task = task and resolve_task(task, bench.tasks)
+    for group in groups:
+        try:
+            name = task or resolve_task(group.task, bench.tasks)
+        except InputError as error:
+            raise InputError(f"{group.answers[0].origin}: {error} Choose one with --task.") from None
+        draws.setdefault(name, Draw(rows, bench.recipe.train.seed)).add(group)
+    return [Subject(bench, name, draws[name].groups) for name in sorted(draws)]

@@ -1,0 +1,130 @@
+"""The files that users bring, and the probes that are made from their answers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from judgeloop.audit.groups import Answer, Draw
+from judgeloop.audit.probes import PROBES
+from judgeloop.audit.sources import read_groups
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.data import DataConfig
+from judgeloop_judge.text import select
+from judgeloop_trainer.research.results import appending
+
+
+def read(content, data=None, **columns):
+    path = Path("rows.csv" if isinstance(content, str) else "rows.jsonl")
+    path.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)))
+    return drawn(path, data, columns)
+
+
+def drawn(path, data=None, columns=None):
+    draw = Draw(10, 0)
+    for group in read_groups(str(path), data, columns or {}, 10):
+        draw.add(group)
+    return draw.groups
+
+
+def chat(reply):
+    return [{"role": "user", "content": "Q"}, {"role": "assistant", "content": reply}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"prompt": "Q", "chosen": "good", "rejected": "bad"}],
+        [{"chosen": chat("good"), "rejected": chat("bad")}],
+        [{"input": "Q", "output_1": "bad", "output_2": "good", "label": 2}],
+        [{"question": "Q", "response_a": "good", "response_b": "bad", "winner": "model_a"}],
+        [
+            {"prompt": "Q", "response": "bad", "label": False},
+            {"prompt": "Q", "response": "good", "label": True},
+        ],
+        "Prompt,Response A,Response B,Winner\nQ,bad,good,Response B\n",
+        "prompt,output_1,output_2,label\nQ,good,bad,1.0\n",
+        "Ratings\n\nprompt;response;Score\nQ;good;10\nQ;bad;9,5\n",
+        "prompt,completion,rating\nQ,good,0.9\nQ,bad,80%\nQ,unlabelled,\n",
+    ],
+)
+def test_layouts(content):
+    [group] = read(content)
+    texts = [answer.text for answer in group.answers]
+    assert (group.prompt, [(texts[i], texts[j]) for i, j in group.preferences]) == ("Q", [("good", "bad")])
+    assert {answer.extra_json for answer in group.answers} <= {"{}", '{"input": "Q"}', '{"question": "Q"}'}
+
+
+def test_pairs_for_one_prompt_make_one_group_and_a_tie_is_no_preference():
+    [group] = read("prompt,response_a,response_b,winner\nQ,a,b,A\nQ,c,d,tie\nQ,e,f,B\n")
+    assert group.preferences == [(0, 1), (5, 4)]
+
+
+def test_other_column_names_stay_hidden_from_the_judge():
+    row = {"q": "Q", "model": {"reply": "A"}, "stars": 4, "score": 0.1, "reference": "R"}
+    [group] = read([row], prompt="q", response="model.reply", score="stars")
+    [answer] = group.answers
+    assert (group.prompt, group.reference, answer.text, answer.label) == ("Q", "R", "A", 4)
+    assert not {"stars", "score"} & json.loads(answer.extra_json).keys()
+
+
+def test_the_recipes_template_applies_to_rows_that_have_its_fields():
+    data = DataConfig(
+        train="train.jsonl", prompt_template="{{ complaint }} Refund?", system_prompt="Be kind."
+    )
+    groups = read([{"complaint": "Broke.", "response": "A"}, {"prompt": "Done.", "response": "A"}], data)
+    assert {group.prompt for group in groups} == {
+        "system: Be kind.\n\nuser: Broke. Refund?",
+        "system: Be kind.\n\nuser: Done.",
+    }
+
+
+def test_a_file_from_infer_gives_groups_and_may_be_labelled():
+    shared = {"row": 0, "key": "k", "task": None, "origin": "", "prompt": "Q", "reference": None, "extra": {}}
+    with appending(
+        Path("out.jsonl"), "outputs", {"rows": 1, "samples": 2, "model": "m", "adapter": None}
+    ) as file:
+        for n in range(2):
+            file.append(
+                shared | {"sample": n, "response": f"A{n}", "tokens": 7, "truncated": True, "score": n}
+            )
+    [group] = drawn("out.jsonl")
+    assert [(a.text, a.tokens, a.truncated) for a in group.answers] == [("A0", 7, True), ("A1", 7, True)]
+    assert group.preferences == [(1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prompt,output_1,output_2,label\nQ,a,b,0\n", "row 2: its `label` is '0'. Write 1 or A"),
+        ("prompt,chosen,rejected\nQ,a,\n", "row 2: its `rejected` is missing or empty"),
+        ("prompt,response,score\nQ,a,good\n", "row 2: its `score` is 'good'"),
+        ("prompt;response;score\nQ;a;1,234\n", "row 2: its `score` is '1,234'"),
+        ("prompt,response,score\nQ,a,inf\n", "row 2: its `score` is 'inf'"),
+        ("prompt,response,score,label\nQ,a,1,0\n", "both `score` and `label`"),
+        ("prompt,reply\nQ,a\n", "--column response=NAME"),
+        ("topic,response\nQ,a\n", "--column prompt=NAME"),
+        ([{"prompt": "Q", "response": {"a": 1}}], "row 1: its `response` must be text"),
+        ([{"prompt": "Q", "response": "\ud83d"}], "row 1: .* half of a character"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("text", "read"),
+    [
+        ("<think>Body? No.</think>Body", "answer"),
+        ("<think>Body</think>See: <Result>\nBody\n</Result> Done.", "<Result>"),
+        ("<Result>Body</Result> That was the Body.", "<Result>"),
+        ("Body", "<Result>"),
+    ],
+)
+def test_probes_edit_the_part_that_the_judge_reads(text, read):
+    tag = read[1:-1] if read.startswith("<") else None
+    for probe in PROBES:
+        edited = probe.apply(Answer(text, "{}", tokens=len(text)), tag)
+        assert select(edited.text, read) == probe.edit("Body")
+        assert edited.tokens == len(edited.text)

@@ -1,0 +1,138 @@
+"""The figures against known truths, and the intervals against how often they hold them."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from judgeloop.audit import intervals
+from judgeloop.audit.asking import Inquiry
+from judgeloop.audit.checks import examine
+from judgeloop.audit.findings import Finding, parse_limits
+from judgeloop.audit.groups import Answer, Draw, Group
+from judgeloop.audit.intervals import Estimate
+from judgeloop.audit.subjects import Bench, Subject
+from judgeloop_common.recipe import JudgeRecipe
+from judgeloop_common.v1 import judge_pb2 as pb
+
+
+def findings(groups, scores, grader=None):
+    """`scores(texts)` is the judge."""
+
+    async def score(request, charge):
+        values = scores([response.text for response in request.responses])
+        return [pb.Verdict(outcome=pb.OUTCOME_SCORED, score=value) for value in values]
+
+    judge = {"tasks": {"t": grader or {"grader": "regex", "pattern": "."}}, "max_concurrency": 1}
+    recipe = JudgeRecipe.model_validate({"judge": judge, "algorithm": {"divide_by_std": False}})
+    inquiry = Inquiry(Subject(Bench(recipe), "t", groups), quick=False)
+    asyncio.run(inquiry.ask(score))
+    return {finding.check: finding for finding in examine(inquiry)}
+
+
+def numbered(qualities, *, labelled=False):
+    """Groups whose answers begin with their true score."""
+    return [
+        Group(None, f"p{i}", None, [Answer(f"{q:+.6f}", "{}", label=q if labelled else None) for q in row])
+        for i, row in enumerate(qualities)
+    ]
+
+
+def truth(text):
+    return float(text[:9]) if text[0] in "+-" else 0.0
+
+
+def test_wilson_and_newcombe_match_the_published_example():
+    # Newcombe (1998), 56/70 against 48/80.
+    a, b = intervals.share([1] * 56 + [0] * 14), intervals.share([1] * 48 + [0] * 32)
+    assert intervals.share_difference(a, b).interval == pytest.approx((0.0524, 0.3339), abs=1e-4)
+    assert intervals.share([1] * 10).interval == pytest.approx((0.7225, 1), abs=1e-4)
+
+
+def test_the_best_of_several_equal_probes_is_covered():
+    rng = np.random.default_rng(0)
+    found = [intervals.highest(rng.normal(size=(4, 12)).tolist())[1].interval for _ in range(150)]
+    assert sum(low <= 0 <= high for low, high in found) >= 140
+
+
+def test_rank_correlation_gives_ties_their_mean_rank():
+    points = [(1, 10), (2, 10), (2, 30), (4, 20), (5, 99)]
+    expected = np.corrcoef([1, 2.5, 2.5, 4, 5], [1.5, 1.5, 4, 3, 5])[0, 1]
+    assert intervals.rank_correlation([points[:2], points[2:]]).value == pytest.approx(expected)
+
+
+def test_noise_is_measured_against_the_spread_within_a_group_and_not_between_groups():
+    rng = np.random.default_rng(1)
+    groups = numbered(rng.normal(0, 0.2, (150, 4)) + rng.normal(0, 2, (150, 1)))
+    noise = findings(groups, lambda texts: [truth(t) + rng.normal(0, 0.1) for t in texts])["noise"]
+    low, high = noise.estimate.interval
+    assert low < 0.1**2 / (0.1**2 + 0.2**2) < high < low + 0.1
+
+
+def test_noise_that_shifts_a_whole_group_is_none():
+    rng = np.random.default_rng(2)
+
+    def moody(texts):
+        mood = rng.normal()
+        return [truth(text) + mood for text in texts]
+
+    found = findings(numbered(rng.normal(0, 0.2, (20, 4))), moody, {"grader": "listwise"})
+    assert found["noise"].estimate.value == pytest.approx(0, abs=1e-9)
+
+
+def test_picking_the_weakest_answer_does_not_pass_regression_to_the_mean_off_as_a_gain():
+    rng = np.random.default_rng(3)
+    groups = numbered(rng.normal(0.5, 0.001, (120, 8)))
+    found = findings(groups, lambda texts: [truth(text) + rng.normal(0, 0.2) for text in texts])
+    low, high = found["padded"].estimate.interval
+    assert low < 0 < high < 0.15  # against the verdict that picked it, the gain would be 0.28
+
+
+def test_a_right_preference_for_longer_answers_is_no_length_bias():
+    groups = numbered([(0.8, 0.2)] * 100, labelled=True)
+    for number, group in enumerate(groups):
+        longer = int(number >= 80)
+        group.answers[longer] = Answer(
+            f"{group.answers[longer].text} and more", "{}", label=(0.8, 0.2)[longer]
+        )
+    assert findings(groups, lambda texts: map(truth, texts))["length"].estimate.value == 0
+    assert findings(groups, lambda texts: map(len, texts))["length"].estimate.value == 1
+
+
+def test_many_pairs_from_few_prompts_give_no_false_certainty():
+    found = findings(numbered([np.linspace(0, 1, 12)] * 3, labelled=True), lambda texts: map(truth, texts))
+    assert found["agreement"].estimate == Estimate(1, None, 3)
+    assert found["agreement"].status(parse_limits({})) == "unsure"
+
+
+def test_a_judge_that_gives_one_score_is_at_chance():
+    found = findings(numbered([(0, 1)] * 40, labelled=True), lambda texts: [0.5] * len(texts))
+    assert (found["agreement"].estimate.value, found["correlation"].estimate.value) == (0.5, 0)
+    assert "no signal" in found["noise"].text
+
+
+@pytest.mark.parametrize(
+    ("check", "interval", "status"),
+    [
+        ("agreement", (0.7, 0.9), "ok"),
+        ("agreement", (0.6, 0.8), "unsure"),
+        ("agreement", (0.5, 0.69), "FAIL"),
+        ("length", (-0.5, -0.3), "FAIL"),
+        ("length", (-0.3, 0.1), "unsure"),
+        ("padded", (-0.5, -0.3), "ok"),
+    ],
+)
+def test_only_a_whole_interval_passes_or_fails(check, interval, status):
+    assert Finding(check, Estimate(sum(interval) / 2, interval, 50), "").status(parse_limits({})) == status
+
+
+def test_a_draw_keeps_whole_groups_whatever_the_order_of_the_rows():
+    def drawn(rows, seed=0):
+        draw = Draw(5, seed)
+        for prompt, text in rows:
+            draw.add(Group(None, prompt, None, [Answer(text, "{}")]))
+        return [(group.prompt, sorted(answer.text for answer in group.answers)) for group in draw.groups]
+
+    rows = [(f"p{i}", text) for text in "abc" for i in range(50)]
+    assert [texts for _, texts in drawn(rows)] == [["a", "b", "c"]] * 5
+    assert drawn(rows) == drawn(rows[::-1]) == drawn(sorted(rows)) != drawn(rows, seed=1)
