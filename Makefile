@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-vllm test-slow test-chaos test-browser test-deploy lint format stubs docs proto-check
+.PHONY: install demo test test-vllm test-slow test-chaos test-browser test-deploy test-agents lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -42,6 +42,10 @@ test-browser: install
 test-deploy: install .venv-vllm/.installed
 	tests/deploy/install.sh
 	.venv/bin/pytest -m deploy --timeout 1800
+
+test-agents: install .venv-vllm/.installed
+	tests/agents/install.sh
+	.venv/bin/pytest -m agents --timeout 900
 
 lint: install
 	.venv/bin/ruff check .

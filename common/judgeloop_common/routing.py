@@ -14,7 +14,7 @@ def resolve_task(name: str | None, tasks: Collection[str]) -> str:
         firsts = [task for task in tasks if not task.endswith(SECOND_JUDGE)] or list(tasks)
         if len(firsts) == 1:
             return firsts[0]
-        raise InputError(f"No task is named, and the judge has several: {', '.join(sorted(tasks))}.")
+        raise InputError(f"No task is named, and there are several: {', '.join(sorted(tasks))}.")
     matches = [task for task in tasks if name.startswith(task)]
     if not matches:
         raise InputError(f"The judge has no task `{name[:100]}`. It has: {', '.join(sorted(tasks))}.")

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from judgeloop_common.errors import InputError
 from judgeloop_trainer.learner.learner import Learner
 from judgeloop_trainer.learner.logprobs import chunked_logprobs
-from judgeloop_trainer.learner.messages import Bundle, LearnerSettings, LossSettings, PolicySettings
+from judgeloop_trainer.learner.messages import Bundle, LearnerSettings, LossSettings, PolicySettings, Turn
 from tests.support.models import VOCAB_SIZE, save_random_adapter, save_tiny_model
 from tests.support.reference import (
     load_reference,
@@ -99,6 +99,38 @@ def test_an_architecture_that_cannot_share_falls_back_and_says_why(architecture,
     assert obstacle in learner.sharing_obstacle()
     expected = reference_backward(reference_for(learner, tmp_path), bundles)
     assert relative_error(gradients(learner, [bundles]), expected) < 1e-4
+
+
+def random_episode(rng, prompt):
+    """A completion of several turns, and each turn as a bundle of its own with its whole context."""
+    sequence, turns, apart = prompt, [], []
+    for turn in range(rng.integers(1, 5)):
+        ends = [len(sequence), len(sequence) - 1, rng.integers(1, len(sequence) + 1)]
+        keep = int(rng.choice(ends)) if turn else len(prompt)
+        drawn = random_bundle(rng, rng.choice([0, 1, 6]), [rng.choice([1, 2, 9])], VOCAB_SIZE)
+        (reply,) = drawn.completions
+        reply.advantage = apart[0].completions[0].advantage if apart else reply.advantage
+        turns.append(Turn(keep, drawn.prompt, len(reply.tokens)))
+        apart.append(Bundle(np.concatenate([sequence[:keep], drawn.prompt]), [reply]))
+        sequence = np.concatenate([apart[-1].prompt, reply.tokens])
+    tokens, logprobs = (
+        np.concatenate([getattr(bundle.completions[0], name) for bundle in apart])
+        for name in ("tokens", "sampler_logprobs")
+    )
+    return replace(reply, tokens=tokens, sampler_logprobs=logprobs, turns=turns), apart
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
+def test_each_turn_is_trained_in_the_context_in_which_it_was_sampled(architecture, tmp_path):
+    learner, rng = make_learner(save_tiny_model(tmp_path / "model", architecture)), np.random.default_rng(2)
+    prompt = rng.integers(3, VOCAB_SIZE, 12, dtype=np.int32)
+    episodes, turns = zip(*(random_episode(rng, prompt) for _ in range(24)), strict=True)
+    expected = reference_backward(reference_for(learner, tmp_path), [b for each in turns for b in each])
+    bundles = [Bundle(prompt, list(episodes[:20])), Bundle(prompt, list(episodes[20:]))]
+    assert relative_error(gradients(learner, [bundles]), expected) < 1e-4
+    if architecture == "qwen3":
+        (row,) = learner.policy.rows(bundles)
+        assert row.input_ids.numel() <= sum(bundle.size for bundle in bundles)
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0.6}, {"temperature": 0.7, "top_p": 0.8}])

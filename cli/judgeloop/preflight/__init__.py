@@ -5,6 +5,7 @@ mirror    access to the mirror, and the run that it would restore
 policy    the model's shape, and its context and adapter against the engine
 rows      every row against its grader
 judging   a real call for each task
+episodes  a real episode in each environment
 plan      rows, steps and validations
 forecast  judge calls, cost, and what it takes to hide the judge
 memory    bytes on the GPU and on disk
@@ -58,7 +59,7 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
     if run_dir:
         machine.require_programs(recipe)
         machine.import_services(recipe)
-    from judgeloop.preflight import forecast, judging, memory, policy
+    from judgeloop.preflight import episodes, forecast, judging, memory, policy
     from judgeloop.preflight.plan import Plan
     from judgeloop_trainer.data import load_data
     from judgeloop_trainer.tokenizer import PolicyTokenizer
@@ -73,6 +74,7 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
     plan = Plan(recipe, train, val)
     plan.describe(report)
     tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
+    asyncio.run(episodes.try_environments(recipe, tokenizer, [train, val] if val else [train], report))
     forecast.describe_judging(plan, tasks, shape.parameters, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
     if run_dir:

@@ -63,8 +63,10 @@ async def try_tasks(
         if judge and not served:
             return {}
         configs = {name: recipe.judge.tasks.get(name) for name in served} or served_tasks(recipe.judge)
-        in_train, in_val = rows_by_task(train, configs), rows_by_task(val, configs)
+        in_train, in_val = rows_by_task(recipe, train, configs), rows_by_task(recipe, val, configs)
         names = sorted({*in_train, *in_val})
+        if not names:
+            return {}
         uses = {name: TaskUse(configs[name], in_train.get(name, []), in_val.get(name, [])) for name in names}
         if not judge:
             served = {name: task.info for name, task in Judge(narrowed(recipe.judge, names)).tasks.items()}

@@ -81,6 +81,11 @@ def _vllm_flag(recipe: Recipe, name: str) -> int | None:
 def require_context(recipe: Recipe, model_context: int, datasets: Sequence[Dataset]) -> None:
     """An answer that the context cuts short would be judged as the policy's own failure."""
     context, answer = _served_context(recipe, model_context), recipe.rollout.max_new_tokens
+    for name, environment in recipe.environments.items():
+        if min(environment.max_tokens, model_context) > context:
+            raise InputError(
+                f"The engine's context holds {context:,} tokens. Lower environments.{name}.max_tokens."
+            )
     for dataset in datasets:
         longest = dataset[int(dataset.prompt_lengths.argmax())]
         if len(longest.prompt_ids) + answer > context:

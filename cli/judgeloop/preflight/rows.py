@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.tasks import TaskConfig
 from judgeloop_common.routing import resolve_task
 from judgeloop_judge.preflight import row_problem
@@ -15,13 +16,17 @@ if TYPE_CHECKING:
     from judgeloop_trainer.data import Dataset, Row
 
 
-def rows_by_task(dataset: "Dataset | None", tasks: Mapping[str, TaskConfig | None]) -> dict[str, list[int]]:
-    """The indices of each task's rows. Those that cannot be graded are counted, and the first is named."""
+def rows_by_task(
+    recipe: Recipe, dataset: "Dataset | None", tasks: Mapping[str, TaskConfig | None]
+) -> dict[str, list[int]]:
+    """The indices of each judged task's rows. Those that cannot be graded are counted, the first named."""
     indices = defaultdict(list)
     first_problem, problems = "", 0
     for row in dataset or ():
         try:
-            name = resolve_task(row.task, tasks)
+            if not (judged := recipe.judged_tasks([row.task])):
+                continue
+            name = resolve_task(judged.pop(), tasks)
         except InputError as error:
             raise InputError(f"{row.origin}: {error} Set `task` in the row or on its source.") from None
         indices[name].append(row.index)

@@ -1,15 +1,17 @@
 """The recipe's top level. A service that needs less of it accepts a recipe that has less."""
 
 import os
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field, model_validator
 
 from judgeloop_common.recipe.algorithm import AlgorithmConfig
 from judgeloop_common.recipe.base import Listener, RecipePath, Section
 from judgeloop_common.recipe.clusters import HfJobsConfig, SlurmConfig
 from judgeloop_common.recipe.data import DataConfig
+from judgeloop_common.recipe.environments import EnvironmentConfig
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.recipe.kubernetes import KubernetesConfig
 from judgeloop_common.recipe.model import ModelConfig
@@ -17,6 +19,7 @@ from judgeloop_common.recipe.oversight import OversightConfig
 from judgeloop_common.recipe.rollout import RolloutConfig
 from judgeloop_common.recipe.tracking import TrackingConfig
 from judgeloop_common.recipe.train import TrainConfig
+from judgeloop_common.routing import resolve_task
 
 
 def _mirror_url(url: str) -> str:
@@ -44,6 +47,8 @@ class JudgeRecipe(Section):
     """How samples are generated."""
     judge: JudgeConfig = JudgeConfig()
     """How samples are scored."""
+    environments: dict[Annotated[str, Field(min_length=1)], EnvironmentConfig] = {}
+    """Where multi-turn episodes are played, by task name. A task without one has a single turn."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     """How scores become a loss."""
     train: TrainConfig = TrainConfig()
@@ -71,6 +76,34 @@ class JudgeRecipe(Section):
     @property
     def rollout_addresses(self) -> list[str]:
         return _listed(self.rollout.url)
+
+    def environment_for(self, task: str | None) -> str | None:
+        """The environment of rows that name this task, if they have one."""
+        names = {*self.environments, *self.judge.tasks}
+        if not self.environments or (task and not task.startswith(tuple(names))):
+            return None
+        name = resolve_task(task, names)
+        return name if name in self.environments else None
+
+    def judged_tasks(self, tasks: Iterable[str | None]) -> set[str | None]:
+        """What the judge is asked for, when rows name these tasks."""
+        found = {task: self.environment_for(task) for task in tasks}
+        return {
+            name or task for task, name in found.items() if not name or self.environments[name].judge_weight
+        }
+
+    @model_validator(mode="after")
+    def _episodes_can_run(self) -> Self:
+        if self.environments and self.train.deterministic:
+            raise ValueError(
+                "`train.deterministic` cannot hold for `environments`, which take their own time."
+            )
+        for name, config in self.environments.items():
+            if name in self.judge.tasks and not config.judge_weight:
+                raise ValueError(
+                    f"the judge's task `{name}` counts only with `environments.{name}.judge_weight`."
+                )
+        return self
 
 
 class RolloutRecipe(JudgeRecipe):

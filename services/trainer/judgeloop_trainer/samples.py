@@ -1,15 +1,21 @@
 """What flows through a run: a row becomes a group of samples, and each sample gets a verdict."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from judgeloop_common.v1 import judge_pb2
-from judgeloop_trainer.learner.messages import Logprobs, Tokens
+from judgeloop_trainer.learner.messages import Logprobs, Tokens, Turn
+
+VALIDATION_EPOCH = -1
+"""Every validation has the same seeds, so that its changes come from the policy and not from chance."""
 
 Usage = dict[str, float]
+Ending = Literal["answer", "done", "turns", "tokens", "context", "time", "failed"]
+"""The policy gave its answer, the environment was done, a limit was reached, or there is no reward."""
 
 
 def usage_from_proto(usage: judge_pb2.Usage) -> Usage:
@@ -41,16 +47,38 @@ class Verdict:
         )
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """How an episode in an environment went."""
+
+    ending: Ending
+    reward: float = 0
+    components: dict[str, float] = field(default_factory=dict)
+    messages: list[dict[str, str]] = field(default_factory=list)
+    """All that followed the row's prompt."""
+    reason: str = ""
+    """Why it failed."""
+
+
 @dataclass
 class Sample:
     index: int
     version: int
     """Of the policy that sampled its oldest token."""
     tokens: Tokens
+    """The policy's own, of all turns."""
     logprobs: Logprobs
     truncated: bool
     text: str
+    """The answer, or an episode's transcript."""
+    turns: Sequence[Turn] = ()
+    outcome: Outcome | None = None
+    """A single-turn sample has neither."""
     verdict: Verdict | None = None
+
+    @property
+    def lacks_episode(self) -> bool:
+        return self.outcome is not None and self.outcome.ending == "failed"
 
     @property
     def reward(self) -> float | None:
@@ -77,7 +105,13 @@ class Group:
     prompt_ids: Tokens
     reference: str | None
     extra: dict[str, Any]
+    messages: list[dict[str, Any]] | None = None
+    """The prompt's, if the task has an environment."""
     samples: dict[int, Sample] = field(default_factory=dict)
+
+    def sample_id(self, index: int) -> str:
+        """Its name in the logs of all services."""
+        return f"{'val' if self.epoch == VALIDATION_EPOCH else 'train'}-{self.id}-{index}"
 
     def in_order(self) -> list[Sample]:
         return [self.samples[index] for index in sorted(self.samples)]

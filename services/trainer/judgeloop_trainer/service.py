@@ -23,6 +23,7 @@ from judgeloop_trainer.coordinator.sampling import Sampler
 from judgeloop_trainer.coordinator.scoring import Scorer
 from judgeloop_trainer.coordinator.startup import start
 from judgeloop_trainer.coordinator.watchdog import Watchdog
+from judgeloop_trainer.environments import make_environment
 from judgeloop_trainer.grpc_front import TrainerFront
 from judgeloop_trainer.metrics import TrainerCollector
 from judgeloop_trainer.oversight.second_judge import SecondJudge
@@ -73,13 +74,16 @@ async def _train(recipe: Recipe, learner_opener: LearnerOpener) -> None:
         await server.set_ready()
         stack.callback(progress.close)
 
+        environments = {name: make_environment(config) for name, config in recipe.environments.items()}
+        for environment in environments.values():
+            await stack.enter_async_context(environment.running())
         judges, sampler = _connect(recipe, stack)
         scorer = Scorer(judges, recipe.train.outage_seconds)
         learner = await stack.enter_async_context(learner_opener())
         watchdog = asyncio.create_task(Watchdog(recipe, progress, learner, controls, server).watch())
         stack.callback(watchdog.cancel)
         stack.push_async_callback(controls.cancel_background)
-        started = await controls.wait(start(recipe, learner, scorer, sampler, progress))
+        started = await controls.wait(start(recipe, learner, scorer, sampler, environments, progress))
 
         track = stack.enter_context(open_trackers(recipe))
         progress.step_listeners += [_log_step, lambda metrics: track(metrics["step"], metrics)]
@@ -92,7 +96,7 @@ async def _open_run(recipe: Recipe, stack: AsyncExitStack) -> Progress:
     manifest.refuse_changes(recipe)
     stack.enter_context(exclusive(recipe.run_dir))
     mirror = Mirror(recipe.mirror, recipe.run_dir) if recipe.mirror else None
-    if mirror and await asyncio.to_thread(mirror.restore):
+    if mirror is not None and await asyncio.to_thread(mirror.restore):
         manifest.refuse_changes(recipe)
     progress = Progress(RunFolder(recipe.run_dir), recipe.train.max_cost)
     if mirror:

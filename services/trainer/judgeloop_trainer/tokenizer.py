@@ -39,6 +39,7 @@ class PolicyTokenizer:
                 f"The tokenizer of {name} has no chat template. "
                 "Use the model's instruct version, or set model.chat_template to a Jinja file."
             )
+        self.chat_template: str = self._tokenizer.get_chat_template()
         self.context_length = context_length(self.model_config)
         self.stop_token_ids = self._find_stop_tokens(model.name)
         self._control_tokens: dict[int, str] = {
@@ -77,13 +78,20 @@ class PolicyTokenizer:
         )
         return list(encoded["input_ids"])
 
+    def defuse(self, text: str) -> str:
+        """The text with a zero-width space in each control token that it quotes, so that none ends a turn."""
+        return self._any_control_token.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
     def response_text(self, prompt_ids: Iterable[int], token_ids: Iterable[int]) -> str:
         """What the judge sees: no control tokens, and whole <think> tags even if the prompt opened one."""
         ids = [int(token) for token in token_ids]
         if ids and ids[-1] in self.stop_token_ids:
             ids.pop()
-        text = self._decode([token for token in ids if token not in self._control_tokens])
-        prefilled = _OPEN_THINK.search(self._decode(list(prompt_ids)[-_PREFILL_TOKENS:]))
+        text = self.decode([token for token in ids if token not in self._control_tokens])
+        prefilled = _OPEN_THINK.search(self.decode(list(prompt_ids)[-_PREFILL_TOKENS:]))
         return f"{prefilled[1]}\n{text}" if prefilled else text
 
     def save(self, folder: Path) -> None:
@@ -103,14 +111,11 @@ class PolicyTokenizer:
 
     def _apply_template(self, messages: Messages, arguments: Mapping[str, Any]) -> Any:
         try:
-            template = _on_a_fixed_day(self._tokenizer.get_chat_template())
+            template = _on_a_fixed_day(self.chat_template)
             defaults = {"chat_template": template, "add_generation_prompt": True}
             return self._tokenizer.apply_chat_template(messages, **{**defaults, **arguments})
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template fails on this prompt: {summarize(error)}") from None
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def _find_stop_tokens(self, name: str) -> list[int]:
         configs = [self._tokenizer, self.model_config, self.model_config.get_text_config()]

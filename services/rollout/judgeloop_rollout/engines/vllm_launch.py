@@ -15,6 +15,7 @@ from judgeloop_common.errors import UnavailableError
 from judgeloop_common.files import read_text
 from judgeloop_common.peft_files import CONFIG_FILE
 from judgeloop_common.recipe import RolloutRecipe
+from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.vllm_server import start_vllm
 from judgeloop_rollout.engines.vllm import VllmEngine
 
@@ -35,6 +36,9 @@ async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
         else:
             if config.max_model_len is None and recipe.data is not None:
                 longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
+                if recipe.environments:
+                    wanted = max(environment.max_tokens for environment in recipe.environments.values())
+                    longest = max(longest, min(wanted, await asyncio.to_thread(_context, recipe.model)))
                 config = config.model_copy(update={"max_model_len": longest})
             env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
             server = await stack.enter_async_context(
@@ -66,6 +70,16 @@ async def _connect(engine: VllmEngine, model: str, patience_seconds: float) -> N
             if attempt % 60 == 0:
                 log.warning("Waiting: %s", error)
             await asyncio.sleep(1)
+
+
+def _context(model: ModelConfig) -> int:
+    import transformers  # only episodes need it, and it takes seconds
+
+    from judgeloop_common.pretrained import context_length, loading
+
+    with loading(model.name):
+        trust = model.trust_remote_code
+        return context_length(transformers.AutoConfig.from_pretrained(model.name, trust_remote_code=trust))
 
 
 def _flags(recipe: RolloutRecipe) -> list[str]:

@@ -101,7 +101,7 @@ class Admission:
     async def _fill(self, step: Step, first: Group, order: Order) -> None:
         slot = first.slot
         group: Group | None = first
-        async with self._pipeline.turn:
+        async with self._pipeline.one_by_one:
             while group:
                 await self._pipeline.complete(group, order, step.journeys[slot])
                 if not self._is_filtered(group):

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 
-STAGES = ("publishing", "rollout", "judge")
+STAGES = ("publishing", "rollout", "environment", "judge")
 
 
 class Traffic:
@@ -12,7 +12,7 @@ class Traffic:
     def __init__(self) -> None:
         self.occupancy = dict.fromkeys(STAGES, 0)
         self.advances = 0
-        """How often a sample has been generated or judged. Being sent again is no advance."""
+        """How often a message has been generated or a sample judged. Being sent again is no advance."""
 
 
 class Journey:
@@ -27,7 +27,7 @@ class Journey:
     def move(self, samples: list[int], stage: str | None) -> None:
         """The samples enter `stage`, or with None have arrived."""
         now = time.monotonic()
-        self._traffic.advances += stage in ("judge", None)
+        self._traffic.advances += stage in ("environment", "judge", None)
         for sample in samples:
             if sample in self._stage:
                 left, since = self._stage.pop(sample)

@@ -1,6 +1,6 @@
 """The lines of metrics.jsonl and validation.jsonl. docs/metrics.md defines each key."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean, stdev
 
@@ -21,7 +21,8 @@ def sample_metrics(log: RolloutLog) -> Metrics:
     for verdict in verdicts:
         for name, value in verdict.components.items():
             components[name].append(value)
-    return {
+    played = [sample for sample in samples if not sample.lacks_episode]
+    metrics: Metrics = {
         "reward_mean": _mean(rewards),
         "reward_std": stdev(rewards) if len(rewards) > 1 else None,
         "components": {name: fmean(values) for name, values in sorted(components.items())},
@@ -29,11 +30,15 @@ def sample_metrics(log: RolloutLog) -> Metrics:
         "samples_failed": sum(verdict.status == "failed" for verdict in verdicts),
         "samples_rejected": sum(verdict.status == "rejected" for verdict in verdicts),
         "samples_truncated": sum(sample.truncated for sample in samples),
-        "length_mean": _mean(len(sample.tokens) for sample in samples),
-        "repetition_mean": _mean(sample.repetition for sample in samples),
+        "length_mean": _mean(len(sample.tokens) for sample in played),
+        "repetition_mean": _mean(sample.repetition for sample in played),
         "tokens_generated": sum(len(sample.tokens) for sample in samples),
         "cost": log.cost,
     }
+    if endings := Counter(sample.outcome.ending for sample in samples if sample.outcome):
+        turns = _mean(len(sample.turns) for sample in played if sample.outcome)
+        metrics |= {"turns_mean": turns, "endings": dict(sorted(endings.items()))}
+    return metrics
 
 
 def step_metrics(step: Step, result: StepResult) -> Metrics:

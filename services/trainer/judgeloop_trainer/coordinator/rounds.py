@@ -29,7 +29,7 @@ class RoundPacker:
         """A group over the budget is cut into parts, each of which pays for the prompt again."""
         parts: list[Bundle] = []
         for completion in bundle.completions:
-            if not parts or parts[-1].size + len(completion.tokens) > self._budget:
+            if not parts or parts[-1].size + completion.size > self._budget:
                 parts.append(Bundle(bundle.prompt, []))
             parts[-1].completions.append(completion)
         return parts

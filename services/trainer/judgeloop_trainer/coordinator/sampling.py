@@ -24,6 +24,13 @@ Engine = Replica[RolloutRpc, pb.GetEngineResponse]
 
 
 @dataclass
+class Home:
+    """The replica whose prefix cache holds a group's tokens."""
+
+    engine: Engine | None = None
+
+
+@dataclass
 class _Holding:
     times_up: int
     version: int = -1
@@ -67,24 +74,28 @@ class Sampler:
         self,
         request: pb.GenerateRequest,
         wanted: dict[int, tuple[int, str]],
+        home: Home,
         arrived: Arrival,
         enter: Callable[[str], None],
     ) -> None:
         """A sample for each index in `wanted`, which gives its seed and id. `enter` is told the stage.
 
-        The group goes to one replica, for its prefix cache. A retry asks only for what is missing.
+        A group stays on one replica for as long as that works. A retry asks only for what is missing.
         """
         missing, attempts = dict(wanted), itertools.count()
         request.min_policy.lineage = self._lineage
         while missing:
             try:
-                engine = self._pick()
+                engine = home.engine = (
+                    home.engine if home.engine and home.engine in self._engines.up else self._pick()
+                )
                 async with engine.working(len(missing)):
                     enter("publishing")
                     await self._bring_up_to(engine, request.min_policy.version)
                     enter("rollout")
                     await self._stream(engine, request, missing, arrived)
             except UnavailableError as error:
+                home.engine = None
                 enter("rollout")
                 await self._outage.endure(str(error), next(attempts))
 

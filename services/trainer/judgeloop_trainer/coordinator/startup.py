@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,11 +10,13 @@ from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.routing import SECOND_JUDGE, resolve_task
 from judgeloop_trainer import schedule
+from judgeloop_trainer.coordinator.arenas import environment_hashes
 from judgeloop_trainer.coordinator.learner_process import LearnerProcess, learner_settings
 from judgeloop_trainer.coordinator.pipeline import Pipeline
 from judgeloop_trainer.coordinator.progress import Progress
 from judgeloop_trainer.coordinator.sampling import Sampler
 from judgeloop_trainer.coordinator.scoring import Scorer
+from judgeloop_trainer.environments.base import Environment
 from judgeloop_trainer.run_folder import manifest
 from judgeloop_trainer.run_folder.checkpoints import RunPosition
 
@@ -34,7 +36,12 @@ class Started:
 
 
 async def start(
-    recipe: Recipe, learner: LearnerProcess, scorer: Scorer, sampler: Sampler, progress: Progress
+    recipe: Recipe,
+    learner: LearnerProcess,
+    scorer: Scorer,
+    sampler: Sampler,
+    environments: Mapping[str, Environment],
+    progress: Progress,
 ) -> Started:
     """Leaves the learner and `progress` at the last checkpoint, and the start recorded in the manifest."""
     folder = progress.folder
@@ -53,14 +60,15 @@ async def start(
     position = saved or RunPosition()
     progress.step = position.step
     progress.total_steps = schedule.total_steps(train.epoch_length, recipe.train)
-    named = train.tasks | (val.tasks if val else set())
+    named = recipe.judged_tasks(train.tasks | (val.tasks if val else set()))
     await scorer.connect(named)
     used = {resolve_task(name, scorer.tasks) for name in named}
     _check_second_judges(used, scorer.tasks.keys())
     manifest.record_start(
         recipe,
         data={"train": train.digest, "val": val.digest if val else None},
-        graders={name: scorer.tasks[name].grader_hash for name in sorted(used)},
+        graders={name: scorer.tasks[name].grader_hash for name in sorted(used)}
+        | environment_hashes(recipe, environments),
         from_step=position.step,
         total_steps=progress.total_steps,
     )
@@ -70,7 +78,7 @@ async def start(
         replayed = max(len(folder.steps) - position.step, 0)
         message = f"Resuming from step {position.step}, with {replayed} steps to replay from the log"
         log.info(message, extra={"fields": {"resuming": True}})
-    pipeline = Pipeline(recipe, tokenizer, sampler, scorer, progress.budget, progress.traffic)
+    pipeline = Pipeline(recipe, tokenizer, sampler, scorer, environments, progress.budget, progress.traffic)
     pipeline.recall(folder.latest_logs())
     return Started(pipeline, train, val, folder.rows_drawn(position))
 

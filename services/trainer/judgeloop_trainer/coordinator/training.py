@@ -8,6 +8,7 @@ from judgeloop_common.ledger import COMPUTE, WAITING, Ledger
 from judgeloop_common.recipe import Recipe
 from judgeloop_trainer import advantages
 from judgeloop_trainer.coordinator.admission import Step
+from judgeloop_trainer.coordinator.bundling import bundle
 from judgeloop_trainer.coordinator.controls import Controls
 from judgeloop_trainer.coordinator.journey import Journey
 from judgeloop_trainer.coordinator.learner_process import LearnerProcess
@@ -100,19 +101,19 @@ class StepTrainer:
         always_computed = bool(algorithm.kl_coef or algorithm.entropy_coef)
         lessons = []
         for group, values in zip(groups, advantages.advantages(rewards, algorithm), strict=True):
-            lesson = _Lesson(Bundle(group.prompt_ids, []), [])
+            completions, lengths = [], []
             for place, sample in enumerate(group.in_order()):
                 if algorithm.overlong_filter and sample.truncated:
                     values[place] = None
                 if (advantage := values[place]) is not None:
-                    lesson.lengths.append(len(sample.tokens))
+                    lengths.append(len(sample.tokens))
                     if advantage or always_computed:
                         weight = advantages.token_weight(len(sample.tokens), algorithm)
-                        lesson.bundle.completions.append(
-                            Completion(sample.tokens, sample.logprobs, advantage, weight)
+                        completions.append(
+                            Completion(sample.tokens, sample.logprobs, advantage, weight, turns=sample.turns)
                         )
             result.advantages[group.id] = values
-            lessons.append(lesson)
+            lessons.append(_Lesson(bundle(group.prompt_ids, completions), lengths))
         return lessons
 
     def _refuse_many_failures(self, step: Step) -> None:
@@ -127,7 +128,7 @@ class StepTrainer:
     async def _fix_old_logprobs(self, step: Step, lessons: list[_Lesson]) -> None:
         for bundles in self._rounds(lessons):
             await self._begin_round(step)
-            completions = [completion for bundle in bundles for completion in bundle.completions]
+            completions = [completion for part in bundles for completion in part.completions]
             for completion, logprobs in zip(completions, await self.learner.score(bundles), strict=True):
                 completion.old_logprobs = logprobs
 

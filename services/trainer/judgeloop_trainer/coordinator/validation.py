@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from judgeloop_trainer.coordinator.journey import Journey
 from judgeloop_trainer.coordinator.measures import sample_metrics
-from judgeloop_trainer.coordinator.pipeline import VALIDATION_EPOCH, Order, Pipeline
+from judgeloop_trainer.coordinator.pipeline import Order, Pipeline
 from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
+from judgeloop_trainer.samples import VALIDATION_EPOCH
 
 if TYPE_CHECKING:
     from judgeloop_trainer.data import Dataset
@@ -32,7 +33,7 @@ async def validate(data: "Dataset", version: int, pipeline: Pipeline, folder: Ru
             group = log.groups.get(row) or pipeline.open_group(
                 log, data[row], id=row, slot=row, epoch=VALIDATION_EPOCH
             )
-            async with pipeline.turn:
+            async with pipeline.one_by_one:
                 await pipeline.complete(group, order, Journey(pipeline.traffic))
 
     async with asyncio.TaskGroup() as workers:

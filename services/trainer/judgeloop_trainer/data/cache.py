@@ -15,7 +15,7 @@ import pyarrow as pa
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import sync
 
-VERSION = 2
+VERSION = 3
 """Raise it when the schema changes, or when the same file would be read as other rows."""
 
 SCHEMA = pa.schema(
@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         "digest": pa.binary(16),
         "task": pa.string(),
         "prompt": pa.large_string(),
+        "messages": pa.large_string(),
         "reference": pa.large_string(),
         "extra": pa.large_string(),
         "prompt_ids": pa.large_list(pa.int32()),

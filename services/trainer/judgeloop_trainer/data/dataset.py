@@ -36,6 +36,12 @@ class Row:
     reference: str | None
     extra: dict[str, Any]
     """The row's other fields, those of verl's extra_info among them."""
+    stored_messages: str | None = None
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The prompt before the chat template, which an episode goes on from."""
+        return json.loads(self.stored_messages or "null") or [{"role": "user", "content": self.prompt}]
 
 
 class _Part:
@@ -103,6 +109,7 @@ class Dataset:
             prompt_ids=cells["prompt_ids"].values.to_numpy().copy(),
             reference=cells["reference"].as_py(),
             extra=json.loads(cells["extra"].as_py()),
+            stored_messages=cells["messages"].as_py(),
         )
 
     def __iter__(self) -> Iterator[Row]:

@@ -64,7 +64,9 @@ def _draft(prompt: Prompt, source: Source, data: DataConfig, tokenizer: "PolicyT
     # Hashing also finds text that cannot be encoded, while its row is still known.
     digest = hashlib.sha256("\0".join(text or "" for text in texts.values()).encode()).digest()
     ids = tokenizer.encode_if_quoting(prompt.messages, data.chat_template_args)
-    return {**texts, "digest": digest, "prompt_ids": ids}
+    is_plain = prompt.messages == [{"role": "user", "content": prompt.text}]
+    messages = None if is_plain else json.dumps(prompt.messages, ensure_ascii=False)
+    return {**texts, "digest": digest, "prompt_ids": ids, "messages": messages}
 
 
 def _next_batch(drafts: Iterator[Draft]) -> list[Draft]:

@@ -1,4 +1,4 @@
-"""Attention over a packed row: each completion sees its prompt and itself. The model's code is unchanged."""
+"""Attention over a packed row: each piece sees itself and what it continues. The model is unchanged."""
 
 from functools import partial
 from typing import Any
@@ -27,20 +27,25 @@ def shared_prompt_attention(
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, size) and returns (1, tokens, heads, size), as transformers expects."""
     attend = partial(scaled_dot_product_attention, scale=scaling, enable_gqa=True)
-    lengths = [length for bundle in layout for length in bundle]
+    lengths = [length for length, _ in layout]
     # One split has one backward pass, where a slice per piece would each fill a row-sized gradient.
-    pieces = zip(*(states.to(value.dtype).split(lengths, 2) for states in (query, key, value)), strict=True)
+    queries, keys, values = (states.to(value.dtype).split(lengths, 2) for states in (query, key, value))
     outputs = []
-    for prompt_length, *branch_lengths in layout:
-        prompt_query, prompt_key, prompt_value = next(pieces)
-        outputs.append(attend(prompt_query, prompt_key, prompt_value, is_causal=True))
-        for length in branch_lengths:
-            own_query, own_key, own_value = next(pieces)
-            keys, values = torch.cat([prompt_key, own_key], 2), torch.cat([prompt_value, own_value], 2)
-            outputs.append(
-                attend(own_query, keys, values, causal_lower_right(length, prompt_length + length))
+    for piece, (length, before) in enumerate(layout):
+        if before:
+            seen_keys, seen_values = (
+                torch.cat([*(_first(pieces[each], count) for each, count in before), pieces[piece]], 2)
+                for pieces in (keys, values)
             )
+            mask = causal_lower_right(length, seen_keys.shape[2])
+            outputs.append(attend(queries[piece], seen_keys, seen_values, mask))
+        else:
+            outputs.append(attend(queries[piece], keys[piece], values[piece], is_causal=True))
     return torch.cat([output.transpose(1, 2) for output in outputs], 1), None
+
+
+def _first(states: Tensor, count: int) -> Tensor:
+    return states if count == states.shape[2] else states[:, :, :count]  # a slice's gradient is a copy
 
 
 AttentionInterface.register(SHARED_PROMPTS, shared_prompt_attention)

@@ -1,5 +1,6 @@
 """What the coordinator and the learner say to each other. Neither side's libraries appear here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -47,15 +48,40 @@ class LearnerSettings:
     max_grad_norm: float = 1
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One message of the policy, and the context in which it was sampled."""
+
+    keep: int
+    """How many tokens of the last sequence, or at first of the prompt, the context begins with."""
+    given: Tokens
+    """The rest of the context. It carries no loss."""
+    sampled: int
+    """How many of the completion's tokens follow."""
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    """How many tokens both begin with."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
 @dataclass
 class Completion:
     tokens: Tokens
+    """The policy's own, of all turns."""
     sampler_logprobs: Logprobs
     advantage: float
     weight: float = 1
     """What each token's loss is multiplied by, before the update divides the sum."""
     old_logprobs: Logprobs | None = None
     """The learner's own before the step. None means that the weights have not moved since."""
+    turns: Sequence[Turn] = ()
+    """Without any, the tokens simply follow the prompt."""
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) + sum(len(turn.given) for turn in self.turns)
 
 
 @dataclass
@@ -67,7 +93,7 @@ class Bundle:
 
     @property
     def size(self) -> int:
-        return len(self.prompt) + sum(len(completion.tokens) for completion in self.completions)
+        return len(self.prompt) + sum(completion.size for completion in self.completions)
 
 
 Round = list[Bundle]

@@ -43,7 +43,7 @@ class Policy:
         self.lora = Lora(self.model, settings)
 
     def rows(self, bundles: Round) -> Iterator[PackedRow]:
-        """One row for the round, or a plain row for each completion if the model cannot share prompts."""
+        """One row for the round, or one for each completion if the model cannot share prompts."""
         if self.obstacle is None:
             yield pack(bundles, self.device)
             return
@@ -67,9 +67,18 @@ class Policy:
         return self._logits(self._hidden(row)[places]).log_softmax(-1).amax(-1)
 
     def _hidden(self, row: PackedRow) -> Tensor:
-        packed = {} if self.obstacle else {"layout": row.layout, "position_ids": row.position_ids}
+        if self.obstacle is None:
+            return self._forward(row.input_ids, layout=row.layout, position_ids=row.position_ids)
+        places = [row.places(sequence) for sequence in row.sequences]
+        passes = [self._forward(row.input_ids[:, each]) for each in places]
+        hidden = passes[0].new_zeros(row.input_ids.shape[1], passes[0].shape[1])
+        for each, states in zip(places, passes, strict=True):
+            hidden = hidden.index_copy(0, each, states)
+        return hidden
+
+    def _forward(self, input_ids: Tensor, **packed: object) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16):
-            hidden: Tensor = self.model.base_model(input_ids=row.input_ids, use_cache=False, **packed)[0]
+            hidden: Tensor = self.model.base_model(input_ids=input_ids, use_cache=False, **packed)[0]
         return hidden[0]
 
     def _logits(self, hidden: Tensor, temperature: float = 1) -> Tensor:

@@ -73,6 +73,6 @@ class Alarms:
                 for step, groups in self._recent
                 for group in groups
                 for sample in group.samples.values()
-                if (clarity := _HOW_CLEAR[kind](group, sample)) is not None
+                if not sample.lacks_episode and (clarity := _HOW_CLEAR[kind](group, sample)) is not None
             ]
         return [entry[1:] for entry in heapq.nlargest(_EXAMPLES, ranked)]

@@ -32,9 +32,10 @@ class SecondJudge:
         task = self._judges.served(group.task + SECOND_JUDGE)
         if task is None or len(self._pending) >= _MAX_PENDING:
             return
-        samples, first = group.in_order(), group.id * self._group_size
+        samples = [sample for sample in group.in_order() if not sample.lacks_episode]
+        first = group.id * self._group_size
         if task.needs_group:
-            requests = [samples] if self._is_chosen(group.id) else []
+            requests = [samples] if samples and self._is_chosen(group.id) else []
         else:
             requests = [[sample] for sample in samples if self._is_chosen(first + sample.index)]
         for chosen in requests:
@@ -62,7 +63,7 @@ class SecondJudge:
                 verdict = Verdict.from_proto(reply, mask_rejected=True)
                 self._progress.budget.spent += reply.usage.cost
                 self._progress.folder.add_opinion(
-                    {"step": step, "group": group.id, "index": sample.index, "reward": sample.reward}
+                    {"step": step, "group": group.id, "index": sample.index, "reward": _first_opinion(sample)}
                     | {"status": verdict.status, "score": verdict.score, "cost": reply.usage.cost}
                     | {"rationale": verdict.rationale or verdict.reason or None}
                 )
@@ -75,3 +76,9 @@ class SecondJudge:
         if not self._warned:
             log.warning("A second opinion is missing, and training goes on: %s", reason)
         self._warned = True
+
+
+def _first_opinion(sample: Sample) -> float | None:
+    """Of an episode that the judge graded, only the judge's part can be compared."""
+    components = sample.verdict.components if sample.verdict and sample.outcome else {}
+    return components.get("judge", sample.reward)

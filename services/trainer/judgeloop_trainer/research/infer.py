@@ -16,11 +16,12 @@ from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_trainer.coordinator.outage import Outage
-from judgeloop_trainer.coordinator.pipeline import VALIDATION_EPOCH, sample_seed
+from judgeloop_trainer.coordinator.turns import sample_seed
 from judgeloop_trainer.data import Row, load_sources
 from judgeloop_trainer.research.adapters import find_adapter, read_adapter
 from judgeloop_trainer.research.pool import work_through
 from judgeloop_trainer.research.results import ResultFile, appending, read_lines, sample_id
+from judgeloop_trainer.samples import VALIDATION_EPOCH
 from judgeloop_trainer.tokenizer import PolicyTokenizer
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from judgeloop_common.files import sync
+from judgeloop_trainer.learner.messages import Turn
 from judgeloop_trainer.run_folder import jsonl, versions
-from judgeloop_trainer.samples import Group, Sample, Usage, Verdict
+from judgeloop_trainer.samples import Group, Outcome, Sample, Usage, Verdict
 
-_ARRAYS = {"prompt_ids": "<i4", "tokens": "<i4", "logprobs": "<f4"}
+_ARRAYS = {"prompt_ids": "<i4", "tokens": "<i4", "given": "<i4", "logprobs": "<f4"}
+_SAMPLE_FIELDS = ("index", "version", "tokens", "logprobs", "truncated", "text")
 
 
 class RolloutLog:
@@ -34,12 +36,14 @@ class RolloutLog:
 
     @classmethod
     def reopen(cls, path: Path) -> Self:
-        """For writing. Unless the log is committed, samples whose judgement failed get another chance."""
+        """For writing. Unless the log is committed, samples that failed get another chance."""
         log = cls(path, jsonl.recover(path))
         if log.committed is None:
             for group in log.groups.values():
-                for sample in group.samples.values():
-                    if sample.verdict and sample.verdict.status == "failed":
+                for sample in group.in_order():
+                    if sample.lacks_episode:
+                        del group.samples[sample.index]
+                    elif sample.verdict and sample.verdict.status == "failed":
                         sample.verdict = None
         return log
 
@@ -50,7 +54,12 @@ class RolloutLog:
         return self.groups[group.id]
 
     def add_sample(self, group: Group, sample: Sample) -> Sample:
-        fields = {name: value for name, value in vars(sample).items() if name != "verdict"}
+        fields = {name: getattr(sample, name) for name in _SAMPLE_FIELDS}
+        if sample.outcome:
+            fields |= {
+                "turns": [_encode(vars(turn)) for turn in sample.turns],
+                "outcome": asdict(sample.outcome),
+            }
         self._write({"type": "sample", "group": group.id, **_encode(fields)})
         return group.samples[sample.index]
 
@@ -84,6 +93,9 @@ class RolloutLog:
                 self.groups[record["id"]] = Group(**_decode(record))
             case "sample":
                 group = self.groups[record.pop("group")]
+                if "outcome" in record:
+                    record["turns"] = [Turn(**_decode(turn)) for turn in record["turns"]]
+                    record["outcome"] = Outcome(**record["outcome"])
                 group.samples[record["index"]] = Sample(**_decode(record))
             case "verdicts":
                 for entry in record["verdicts"]:

@@ -1,0 +1,22 @@
+"""The recipe's `environments` section."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from judgeloop_common.recipe.base import RecipePath
+from judgeloop_common.recipe.episodes import EpisodeConfig
+
+
+class PythonEnvironment(EpisodeConfig):
+    kind: Literal["python"]
+    """Your own class, of which each episode gets an instance inside the trainer."""
+    file: RecipePath
+    """The Python file."""
+    class_name: str = "Environment"
+    """It has `step(action)`, and may have `tools`, `reset(row, seed)`, `finish(answer)` and `close()`."""
+    options: dict[str, JsonValue] = {}
+    """Keyword arguments of its constructor."""
+
+
+EnvironmentConfig = PythonEnvironment

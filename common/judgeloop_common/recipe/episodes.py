@@ -1,0 +1,36 @@
+"""What every kind of environment is told: how to reward an episode, and where it ends."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from judgeloop_common.recipe.base import Section
+
+ActionFormat = Literal["auto", "hermes", "qwen", "json", "text"]
+
+
+class EpisodeConfig(Section):
+    reward_weight: float = 1
+    """What the environment's own reward is multiplied by."""
+    judge_weight: float = 0
+    """Unless it is 0, the judge's task of the same name grades the transcript, and adds this much of it."""
+    actions: ActionFormat = "auto"
+    """How the policy calls a tool. `auto` is its chat template's own way, or else json."""
+    max_turns: PositiveInt = 8
+    """The policy's messages in an episode. Each may have `rollout.max_new_tokens`."""
+    max_tokens: PositiveInt = 8192
+    """The longest context of an episode, if the model's is no shorter."""
+    max_seconds: PositiveFloat = 1200
+    """An episode ends after the action with which its actions have taken this long."""
+    max_output_chars: PositiveInt = 8000
+    """A longer observation loses its middle."""
+    max_parallel: PositiveInt = 64
+    """Episodes that are open at once."""
+    timeout_seconds: PositiveFloat = 300
+    """An environment that takes longer to open, act, reward or close has failed."""
+
+    @model_validator(mode="after")
+    def _something_counts(self) -> Self:
+        if not (self.reward_weight or self.judge_weight):
+            raise ValueError("`reward_weight` and `judge_weight` cannot both be 0.")
+        return self

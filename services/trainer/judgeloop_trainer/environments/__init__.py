@@ -1,0 +1,23 @@
+"""Where episodes take place. A single-turn task is the simplest environment: one without tools.
+
+base          the protocol, which a new kind of environment implements in one file
+episode       the loop: the policy speaks, the environment answers
+conversation  the messages as exact tokens
+actions       from the policy's words to tool calls
+"""
+
+from importlib import import_module
+
+from judgeloop_common.recipe.environments import EnvironmentConfig
+from judgeloop_trainer.environments.base import Environment
+
+_CLASSES = {
+    "python": "user_class.UserEnvironment",
+}
+"""Imported when they are used, since some need the `agents` extra."""
+
+
+def make_environment(config: EnvironmentConfig) -> Environment:
+    module, _, name = _CLASSES[config.kind].rpartition(".")
+    environment: Environment = getattr(import_module(f"{__name__}.{module}"), name)(config)
+    return environment

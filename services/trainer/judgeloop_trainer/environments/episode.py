@@ -1,0 +1,176 @@
+"""One sample's episode: the policy speaks and the environment answers, until either or a limit ends it."""
+
+import asyncio
+import math
+import re
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from judgeloop_common.errors import UnavailableError
+from judgeloop_common.recipe.episodes import EpisodeConfig
+from judgeloop_common.v1.rollout_pb2 import GenerateResponse
+from judgeloop_trainer.environments.actions import Actions, Call, Mistake, without_thinking
+from judgeloop_trainer.environments.base import (
+    Assignment,
+    Environment,
+    Episode,
+    EpisodeFailed,
+    Observation,
+    Opening,
+    SingleTurn,
+)
+from judgeloop_trainer.environments.conversation import Conversation, Message
+from judgeloop_trainer.learner.messages import Tokens
+from judgeloop_trainer.samples import Ending, Group, Outcome, Sample
+
+if TYPE_CHECKING:
+    from judgeloop_trainer.tokenizer import PolicyTokenizer
+
+_LIKE_A_HEADING = re.compile(r"^(?=\W*\[(system|user|assistant|tool)\])", re.MULTILINE | re.IGNORECASE)
+
+
+class Speaker(Protocol):
+    async def __call__(self, context: Tokens, turn: int, room: int) -> GenerateResponse:
+        """The policy's next message, of at most `room` tokens."""
+
+
+@dataclass
+class Player:
+    environment: Environment
+    config: EpisodeConfig
+    tokenizer: "PolicyTokenizer"
+    template_args: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        self._max_tokens = min(self.config.max_tokens, self.tokenizer.context_length)
+        if isinstance(self.environment, SingleTurn):
+            self._max_tokens = sys.maxsize  # the engine's context is the only limit
+
+    async def play(
+        self, group: Group, assignment: Assignment, index: int, speak: Speaker, opened: Callable[[], object]
+    ) -> Sample:
+        """Raises the errors in `base`. `opened` is called once the environment has taken the episode."""
+        replies: list[GenerateResponse] = []
+        async with self._deadline() as set_deadline, self.environment.episode(assignment) as episode:
+            opened()
+
+            async def reply(context: Tokens, room: int) -> GenerateResponse:
+                set_deadline(None)
+                replies.append(await speak(context, len(replies), room))
+                return replies[-1]
+
+            async def act(call: Call) -> Observation:
+                set_deadline(self.config.timeout_seconds)
+                return await episode.call(call.tool, call.arguments)
+
+            actions, conversation = self._open(group, episode)
+            told = len(conversation.messages)
+            ending = await self._take_turns(conversation, actions, reply, act)
+            answer = next(m["content"] for m in reversed(conversation.messages) if m["role"] == "assistant")
+            set_deadline(self.config.timeout_seconds)
+            reward = await episode.finish(without_thinking(answer))
+            set_deadline(self.config.timeout_seconds)
+        if not all(map(math.isfinite, [reward.score, *reward.components.values()])):
+            raise EpisodeFailed("The environment's reward is not a finite number.")
+        sample = Sample(
+            index=index,
+            version=min(each.policy.version for each in replies),
+            tokens=np.concatenate([np.array(each.token_ids, np.int32) for each in replies]),
+            logprobs=np.concatenate([np.array(each.logprobs, np.float32) for each in replies]),
+            truncated=ending in ("tokens", "context"),
+            text=answer,
+        )
+        if group.messages is not None:
+            first = [{"role": "user", "content": self._clipped(episode.opening.text)}]
+            messages = first[: bool(episode.opening.text)] + conversation.messages[told:]
+            sample.text, sample.turns = transcript(messages), conversation.turns
+            sample.outcome = Outcome(ending, reward.score, dict(reward.components), messages)
+        return sample
+
+    def _open(self, group: Group, episode: Episode) -> tuple[Actions, Conversation]:
+        actions = Actions(episode.opening, self.config.actions, self.tokenizer.chat_template)
+        tools = {"tools": actions.schemas} if actions.in_template else {}
+        conversation = Conversation(self.tokenizer, group.prompt_ids, {**self.template_args, **tools})
+        if group.messages is not None:
+            conversation.hear(self._first_messages(group.messages, episode.opening, actions.instructions))
+        if (length := len(conversation.context)) >= self._max_tokens:
+            raise EpisodeFailed(
+                f"The prompt, the tools and the first observation have {length:,} tokens, and the context "
+                f"holds {self._max_tokens:,}. Raise the environment's `max_tokens`."
+            )
+        return actions, conversation
+
+    async def _take_turns(
+        self,
+        conversation: Conversation,
+        actions: Actions,
+        reply: Callable[[Tokens, int], Awaitable[GenerateResponse]],
+        act: Callable[[Call], Awaitable[Observation]],
+    ) -> Ending:
+        seconds = 0.0
+        for _ in range(self.config.max_turns):
+            if (room := self._max_tokens - len(conversation.context)) < 1:
+                return "context"
+            said = await reply(conversation.context, room)
+            calls = actions.read(conversation.say(np.array(said.token_ids, np.int32)))
+            if not calls:
+                return "tokens" if said.truncated else "answer"
+            results, done = [], False
+            for call in calls:
+                started = time.monotonic()
+                seen = Observation(call.text) if isinstance(call, Mistake) else await act(call)
+                seconds += time.monotonic() - started
+                results.append(self._clipped(seen.text))
+                if (done := seen.done) or seconds >= self.config.max_seconds:
+                    break
+            if actions.in_template:
+                conversation.hear([{"role": "tool", "content": result} for result in results])
+            else:
+                conversation.hear([{"role": "user", "content": "\n\n".join(results)}])
+            if done or seconds >= self.config.max_seconds:
+                return "done" if done else "time"
+        return "turns"
+
+    def _first_messages(self, given: Sequence[Message], opening: Opening, instructions: str) -> list[Message]:
+        *messages, last = given
+        system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
+        system = _joined(opening.system or system, instructions)
+        last = last | {"content": _joined(last["content"], self._clipped(opening.text))}
+        return [*([{"role": "system", "content": system}] if system else []), *messages, last]
+
+    def _clipped(self, text: str) -> str:
+        limit = self.config.max_output_chars
+        if (excess := len(text) - limit) > 0:
+            text = f"{text[: limit // 2]}\n[{excess:,} characters left out]\n{text[limit // 2 + excess :]}"
+        return text.encode(errors="replace").decode()
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[Callable[[float | None], None]]:
+        """One limit that is moved along, so that it also covers opening and closing."""
+        now = asyncio.get_running_loop().time
+        try:
+            async with asyncio.timeout(self.config.timeout_seconds) as limit:
+                yield lambda seconds: limit.reschedule(seconds and now() + seconds)
+        except TimeoutError:
+            raise UnavailableError(
+                f"The environment did not answer within {self.config.timeout_seconds:g} s (timeout_seconds)."
+            ) from None
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    """What the judge reads. It has no thinking, and no message can pass for the start of another."""
+    texts = (
+        (m["role"], without_thinking(m["content"]) if m["role"] == "assistant" else m["content"])
+        for m in messages
+    )
+    return "\n\n".join(f"[{role}]\n{_LIKE_A_HEADING.sub('quoted: ', text)}" for role, text in texts if text)
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,181 @@
+"""A user's own Python class as an environment. docs/agents.md describes its methods."""
+
+import asyncio
+import copy
+import hashlib
+import importlib.util
+import inspect
+import json
+import logging
+import queue
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.files import read_text
+from judgeloop_common.recipe.environments import PythonEnvironment
+from judgeloop_trainer.environments.base import (
+    Assignment,
+    Episode,
+    EpisodeFailed,
+    Observation,
+    Opening,
+    Reward,
+    Tool,
+)
+
+log = logging.getLogger(__name__)
+
+_REPLY = Tool("reply", "", {"type": "object", "properties": {"text": {"type": "string"}}})
+_CLOSE_SECONDS = 10
+
+
+class UserEnvironment:
+    def __init__(self, config: PythonEnvironment) -> None:
+        self._config = config
+        digest = hashlib.sha256(read_text(config.file, "environment's file").encode()).hexdigest()
+        self.fingerprint = [digest, config.class_name, config.options]
+        self._class = _load(config, f"judgeloop_user_environment_{digest[:8]}")
+
+    def check(self, assignment: Assignment) -> None:
+        pass
+
+    def running(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    @asynccontextmanager
+    async def episode(self, assignment: Assignment) -> AsyncIterator[Episode]:
+        episode = _UserEpisode(self._config)
+        try:
+            await episode.open(self._class, assignment)
+            yield episode
+        finally:
+            await episode.close()
+
+
+class _UserEpisode:
+    def __init__(self, config: PythonEnvironment) -> None:
+        self.opening = Opening()
+        self._config = config
+        self._instance: Any = None
+        self._thread = _Thread()
+        self._rewards: defaultdict[str, float] = defaultdict(float)
+
+    async def open(self, user_class: Any, assignment: Assignment) -> None:
+        options = copy.deepcopy(self._config.options)
+        self._instance = await self._run("__init__", partial(user_class, **options))
+        row = {"prompt": assignment.prompt, "reference": assignment.reference, **assignment.fields}
+        text = await self._method("reset", copy.deepcopy(row), assignment.seed)
+        try:
+            written = [each.get("function", each) for each in getattr(self._instance, "tools", None) or ()]
+            tools = [Tool(t["name"], t.get("description", ""), t.get("parameters", {})) for t in written]
+        except (AttributeError, KeyError, TypeError):
+            raise self._misuse(
+                "`tools` must be a list of dicts with name, description and parameters"
+            ) from None
+        self.opening = Opening(tools or [_REPLY], _as_text(text), until_done=not tools, plain_text=not tools)
+
+    async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
+        action = arguments["text"] if self.opening.plain_text else {"name": tool, "arguments": arguments}
+        result = await self._method("step", action)
+        if not (isinstance(result, tuple | list) and len(result) == 3):
+            raise self._misuse(f"`step` must return (observation, reward, done), not {result!r:.100}")
+        self._add(result[1])
+        return Observation(_as_text(result[0]), bool(result[2]))
+
+    async def finish(self, answer: str) -> Reward:
+        self._add(await self._method("finish", answer))
+        return Reward(self._rewards.pop("score", 0.0), self._rewards)
+
+    async def close(self) -> None:
+        try:
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._method("close")
+        except (EpisodeFailed, UnavailableError, TimeoutError) as error:
+            log.warning("An episode was not closed: %s", str(error) or "`close` has not returned")
+        finally:
+            self._thread.stop()
+
+    def _add(self, reward: Any) -> None:
+        parts = reward if isinstance(reward, Mapping) else {"score": 0 if reward is None else reward}
+        try:
+            for name in {"score", *parts}:
+                self._rewards[str(name)] += float(parts[name])
+        except (KeyError, TypeError, ValueError):
+            raise self._misuse(
+                f"a reward is a number or a dict with a `score`, not {reward!r:.100}"
+            ) from None
+
+    async def _method(self, name: str, *arguments: Any) -> Any:
+        method = getattr(self._instance, name, None)
+        return await self._run(name, partial(method, *arguments)) if method else None
+
+    async def _run(self, name: str, call: Callable[[], Any]) -> Any:
+        try:
+            return await (call() if inspect.iscoroutinefunction(call) else self._thread.run(call))
+        except (Exception, SystemExit) as error:  # a user's code can raise anything
+            kind = UnavailableError if isinstance(error, ConnectionError | TimeoutError) else EpisodeFailed
+            where = f"{self._config.class_name}.{name} in {self._config.file.name}"
+            raise kind(f"{where} raised {error!r:.300}") from None
+
+    def _misuse(self, what: str) -> InputError:
+        return InputError(f"{self._config.class_name} in {self._config.file}: {what}.")
+
+
+class _Thread:
+    """An episode's calls, in order on one thread. Unlike an executor's, it cannot keep the process alive."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def run(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
+        result: Future[Any] = Future()
+        self._calls.put((call, result))
+        return asyncio.wrap_future(result)
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for call, result in iter(self._calls.get, None):
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(call())
+                except (StopIteration, SystemExit) as error:  # which asyncio cannot pass on
+                    result.set_exception(RuntimeError(repr(error)))
+                except Exception as error:
+                    result.set_exception(error)
+
+
+def _load(config: PythonEnvironment, module_name: str) -> Any:
+    spec = importlib.util.spec_from_file_location(module_name, config.file)
+    if not (spec and spec.loader):
+        raise InputError(f"The environment's file {config.file} is not a .py file.")
+    sys.path.append(str(config.file.parent))
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+        found = getattr(module, config.class_name)
+        inspect.signature(found).bind(**config.options)
+        inspect.signature(found.step).bind(None, "action")
+        if hasattr(found, "reset"):
+            inspect.signature(found.reset).bind(None, "row", "seed")
+    except Exception as error:  # a user's code can raise anything
+        raise InputError(
+            f"Cannot use `{config.class_name}` in {config.file}: {error!r:.300}. It must be a class that "
+            "takes the recipe's `options`, with step(self, action) and optionally reset(self, row, seed)."
+        ) from None
+    return found
+
+
+def _as_text(observation: Any) -> str:
+    if isinstance(observation, str | None):
+        return observation or ""
+    return json.dumps(observation, ensure_ascii=False, default=str)
