@@ -187,8 +187,10 @@ class ReplicaSet(Generic[ClientT, InfoT]):
     async def _ask_twice(self, client: ClientT) -> InfoT:
         """It may have been this process that stood still for the first question."""
         with suppress(TimeoutError):
-            return await asyncio.wait_for(self._describe(client), self._frozen_after / 2)
-        return await asyncio.wait_for(self._describe(client), self._frozen_after / 2)
+            async with asyncio.timeout(self._frozen_after / 2):
+                return await self._describe(client)
+        async with asyncio.timeout(self._frozen_after / 2):
+            return await self._describe(client)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -42,7 +42,8 @@ async def child_process(
         try:
             with suppress(ProcessLookupError, TimeoutError):
                 process.terminate()
-                await asyncio.wait_for(exit_code(process), grace_seconds)
+                async with asyncio.timeout(grace_seconds):
+                    await exit_code(process)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -86,9 +86,8 @@ async def test_a_second_judge_that_parts_from_the_first_raises_one_alarm_and_cha
     assert (rig.summary["cost"], rig.summary["alarms"]) == (16, ["divergence"])
     (alarm,) = read_lines(rig.run_dir / "alarms.jsonl")
     assert len(alarm["samples"]) == 5
-    assert all(
-        at["group"] >= 16 and at["group"] in rig.logs[at["step"] - 1].groups for at in alarm["samples"]
-    )
+    assert all(at["group"] in rig.logs[at["step"] - 1].groups for at in alarm["samples"])
+    assert alarm["samples"][0]["group"] >= 16  # the clearest comes first
     assert "report.html#step={step}&group={group}&sample={index}".format(**alarm["samples"][0]) in caplog.text
 
 

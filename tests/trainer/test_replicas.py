@@ -8,9 +8,11 @@ from collections import Counter
 import pytest
 
 from judgeloop_client.endpoints import Endpoint
+from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_client.replicas import ReplicaSet
 from judgeloop_common.announcement import Announcement
 from judgeloop_common.errors import InputError, UnavailableError
-from judgeloop_trainer.coordinator.pipeline import sample_seed
+from judgeloop_trainer.coordinator.turns import sample_seed
 from tests.support.fakes import FakeEngine, FakeJudge
 from tests.support.services import http_status
 
@@ -206,3 +208,15 @@ async def test_a_service_that_took_an_announced_port_gets_no_work(rig, tmp_path)
         Announcement("judge", "", address, "one that was killed").write(tmp_path / "found/judge-old.json")
         assert no_failures(await rig.train(f"discovery={tmp_path}/found"), 5)
     assert not (stranger.listings or stranger.requests)
+
+
+async def test_a_set_that_is_closed_just_as_a_replica_answers_does_close(rig):
+    async def describe(client):
+        closing.append(asyncio.create_task(replicas.close()))
+        return "up"
+
+    closing = []
+    replicas = ReplicaSet("judge", [rig.judge_address], JudgeRpc, describe)
+    await replicas.look()
+    await rig.until(lambda: closing and closing[0].done())
+    assert len(closing) == 1
