@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: judgeloop
+    type: file
+    options: {path: /etc/grafana/dashboard.json}

@@ -1,0 +1,29 @@
+# The learner on one GPU, and vLLM on another:
+#   docker compose -f compose.yaml -f docker/compose.gpu.yaml up
+services:
+  rollout:
+    image: ${JUDGELOOP_REGISTRY:-localhost}/judgeloop-rollout-vllm:${JUDGELOOP_TAG:-latest}
+    build:
+      target: rollout-vllm
+      args:
+        BASE: ${JUDGELOOP_VLLM_BASE:-vllm/vllm-openai:v0.32.0}
+    command: >-
+      serve rollout "${JUDGELOOP_RECIPE:-/demo/recipe.yaml}" ${JUDGELOOP_OVERRIDES:-} rollout.engine=vllm
+      rollout.host=0.0.0.0 rollout.http_port=6020 rollout.grpc_port=7020
+    environment:
+      CUDA_VISIBLE_DEVICES: ${JUDGELOOP_ROLLOUT_GPUS:-1}
+    shm_size: 16g
+    ulimits: {memlock: -1}
+    deploy: &gpus
+      resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}
+
+  trainer:
+    image: ${JUDGELOOP_REGISTRY:-localhost}/judgeloop-trainer-cuda:${JUDGELOOP_TAG:-latest}
+    build:
+      args:
+        TORCH_BACKEND: ${JUDGELOOP_TORCH_BACKEND:-cu130}
+    environment:
+      CUDA_VISIBLE_DEVICES: ${JUDGELOOP_TRAINER_GPUS:-0}
+    shm_size: 16g
+    ulimits: {memlock: -1}
+    deploy: *gpus

@@ -1,0 +1,19 @@
+# A judge with a model of its own on vLLM, on a third GPU:
+#   docker compose -f compose.yaml -f docker/compose.gpu.yaml -f docker/compose.qwen.yaml up
+services:
+  judge:
+    image: ${JUDGELOOP_REGISTRY:-localhost}/judgeloop-judge-vllm:${JUDGELOOP_TAG:-latest}
+    build:
+      target: judge
+      args:
+        BASE: ${JUDGELOOP_VLLM_BASE:-vllm/vllm-openai:v0.32.0}
+    command: >-
+      serve judge "${JUDGELOOP_RECIPE:-/demo/recipe.yaml}"
+      judge.backend.kind=vllm "judge.backend.model=${JUDGELOOP_QWEN:-Qwen/Qwen3-8B}" ${JUDGELOOP_OVERRIDES:-}
+      judge.host=0.0.0.0 judge.http_port=6010 judge.grpc_port=7010
+    environment:
+      CUDA_VISIBLE_DEVICES: ${JUDGELOOP_JUDGE_GPUS:-2}
+    shm_size: 16g
+    ulimits: {memlock: -1}
+    deploy:
+      resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}
