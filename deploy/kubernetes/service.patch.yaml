@@ -9,6 +9,8 @@ spec:
       containers:
         - name: judgeloop
           workingDir: /project
+          env:  # torch would start a thread for each of the node's cores
+            - {name: OMP_NUM_THREADS, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
           # A service answers /health while its model loads, and /ready once it takes work.
           startupProbe:
             httpGet: {path: /health, port: http}
@@ -25,7 +27,7 @@ spec:
             timeoutSeconds: 30
             failureThreshold: 10
           volumeMounts:
-            - {name: project, mountPath: /project, readOnly: true}
+            - {name: project, mountPath: /project/recipe.yaml, subPath: recipe.yaml, readOnly: true}
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}

@@ -1,0 +1,105 @@
+"""The manifests of deploy/kubernetes, filled from a recipe."""
+
+import base64
+import copy
+
+import yaml
+
+from judgeloop.launch.bundle import run_name
+from judgeloop.launch.kubernetes import project
+from judgeloop.launch.kubernetes.kubectl import Object
+from judgeloop.launch.kubernetes.workloads import Workload, workloads
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe
+
+_PLACEHOLDER = "judgeloop-run"
+_COMPONENT, _INSTANCE = "app.kubernetes.io/component", "app.kubernetes.io/instance"
+_SERVICES = ("judge", "rollout", "trainer")
+
+
+def component(item: Object) -> str | None:
+    found: str | None = item["metadata"].get("labels", {}).get(_COMPONENT)
+    return found
+
+
+class Run:
+    """`objects` may be shown, and `secrets` may not."""
+
+    def __init__(self, recipe: Recipe, manifests: str) -> None:
+        self._config = config = recipe.kubernetes
+        if not config.registry:
+            raise InputError(
+                "Set kubernetes.registry to where you pushed the images; see docs/kubernetes.md."
+            )
+        words, _, digest = run_name(recipe).lower().rpartition("-")
+        self.name = f"judgeloop-{words[:20].rstrip('-')}-{digest}"  # with a suffix it may have 63 characters
+        self.workloads = workloads(recipe)
+        services = {workload.service for workload in self.workloads}
+        unwanted = {*_SERVICES, *([] if config.service_monitor else ["monitoring"])} - services
+        base = yaml.safe_load_all(manifests.replace(_PLACEHOLDER, self.name))
+        self.objects: list[Object] = [item for item in base if component(item) not in unwanted]
+
+        self._files = project.project_files(
+            recipe, {service: f"{self.name}-{service}" for service in services}
+        )
+        self._keys = {path: f"file-{number}" for number, path in enumerate(self._files) if number}
+        templates = {service: self._take(service) for service in services}
+        reader = self._take("files")
+        _container(reader)["image"] = self._image(self.workloads[0])
+        filled = [self._fill(copy.deepcopy(templates[each.service]), each) for each in self.workloads]
+        self.objects = [self._config_map(), *self.objects, reader, *reversed(filled)]
+        self.secrets = [
+            self._new("Secret", f"-{service}") | {"stringData": values}
+            for service, values in project.variables(recipe).items()
+            if service in services
+        ]
+
+    def _take(self, suffix: str) -> Object:
+        name = f"{self.name}-{suffix}"
+        for item in self.objects:
+            if item["kind"] in ("Deployment", "Job") and item["metadata"]["name"] == name:
+                self.objects.remove(item)
+                return item
+        raise InputError(
+            f"{self._config.overlay} has no {_PLACEHOLDER}-{suffix}. "
+            "An overlay must build on deploy/kubernetes, and keep its names."
+        )
+
+    def _fill(self, item: Object, workload: Workload) -> Object:
+        pod, container = item["spec"]["template"], _container(item)
+        container["image"] = self._image(workload)
+        # Kubernetes would expand a $(NAME) in a task's name.
+        container["args"] += [f"--task={task.replace('$', '$$')}" for task in workload.tasks]
+        if workload.gpus:
+            container["resources"].setdefault("limits", {}).setdefault("nvidia.com/gpu", workload.gpus)
+        if workload.service == "judge":  # so that no judge's selector matches another's pods
+            item["metadata"]["name"] += workload.suffix
+            for labels in (item["spec"]["selector"]["matchLabels"], pod["metadata"]["labels"]):
+                labels["judgeloop/judge"] = f"judge{workload.suffix}"
+        # One by one, because a whole ConfigMap is mounted through links that differ from pod to pod.
+        for path, key in self._keys.items():
+            mount = {"name": "project", "mountPath": f"/project/{path}", "subPath": key, "readOnly": True}
+            container["volumeMounts"].append(mount)
+        for number, (claim, folder) in enumerate(self._config.claims.items(), 1):
+            source = {"claimName": claim, "readOnly": True}
+            pod["spec"]["volumes"].append({"name": f"claim-{number}", "persistentVolumeClaim": source})
+            container["volumeMounts"].append({"name": f"claim-{number}", "mountPath": str(folder)})
+        return item
+
+    def _image(self, workload: Workload) -> str:
+        return f"{self._config.registry}/judgeloop-{workload.image}:{self._config.tag}"
+
+    def _config_map(self) -> Object:
+        carried = {key: base64.b64encode(self._files[path]).decode() for path, key in self._keys.items()}
+        recipe = {"recipe.yaml": self._files["recipe.yaml"].decode()}
+        return self._new("ConfigMap") | {"data": recipe, "binaryData": carried}
+
+    def _new(self, kind: str, suffix: str = "") -> Object:
+        metadata = {"name": self.name + suffix, "labels": {_INSTANCE: self.name}}
+        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "immutable": True}
+
+
+def _container(item: Object) -> Object:
+    """An overlay may add others."""
+    containers: list[Object] = item["spec"]["template"]["spec"]["containers"]
+    return next(each for each in containers if each["name"] == "judgeloop")

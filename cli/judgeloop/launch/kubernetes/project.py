@@ -1,0 +1,64 @@
+"""What the pods are given: the recipe and its files in /project, and environment variables."""
+
+import os
+import secrets
+
+from judgeloop.launch.bundle import Bundle
+from judgeloop.launch.variables import needed_variables
+from judgeloop_common.auth import TOKEN_VARIABLE, environment_token
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.serving import DEFAULT_HTTP_PORTS
+
+_CONFIG_MAP_BYTES = 2**20
+_OF_THE_TRAINER_ALONE = ("AWS_", "FSSPEC_", "WANDB_")
+
+
+def project_files(recipe: Recipe, hosts: dict[str, str]) -> dict[str, bytes]:
+    """By their paths in /project. `hosts` names the Service of each service that the run starts."""
+    bundle = Bundle(recipe, inputs=True, keep=list(recipe.kubernetes.claims.values()))
+    settings = bundle.settings
+    settings |= {"run_dir": "/runs/run", "discovery": None}
+    for service, host in hosts.items():
+        if settings[service]["tls"]:
+            raise InputError(
+                f"{service}.tls cannot be used on Kubernetes. Leave it to a mesh or the network."
+            )
+        port = DEFAULT_HTTP_PORTS[service]
+        settings[service] |= {"host": "0.0.0.0", "http_port": port, "grpc_port": port + 1000}
+        if service != "trainer":
+            settings[service]["url"] = f"{host}:{port + 1000}"
+    if recipe.judge.cache:
+        settings["judge"]["cache"] = "/cache/verdicts.sqlite"
+
+    text = bundle.recipe_text().encode()
+    sizes = {file: file.stat().st_size for file in bundle.files.values()}
+    if (total := len(text) + sum(sizes.values())) > _CONFIG_MAP_BYTES:
+        largest = max(sizes, key=sizes.__getitem__, default="the recipe")
+        raise InputError(
+            f"The recipe and its files have {total / 2**20:.1f} MiB, and a ConfigMap holds 1. The largest is "
+            f"{largest}. Put data and models on the Hub, or on a volume that kubernetes.claims names."
+        )
+    return {"recipe.yaml": text} | {name: file.read_bytes() for name, file in bundle.files.items()}
+
+
+def variables(recipe: Recipe) -> dict[str, dict[str, str]]:
+    """For each service. A provider's key goes only to the service that calls it."""
+    common = {TOKEN_VARIABLE: environment_token() or secrets.token_hex(32)}
+    common |= {name: os.environ[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if os.environ.get(name)}
+    for name in recipe.kubernetes.secrets:
+        if not os.environ.get(name):
+            raise InputError(
+                f"kubernetes.secrets names {name}, which is not set. Export it, or use --env-file."
+            )
+        common[name] = os.environ[name]
+    given = {service: dict(common) for service in DEFAULT_HTTP_PORTS}
+    judge_elsewhere = recipe.model_copy(
+        update={"judge": recipe.judge.model_copy(update={"url": "elsewhere"})}
+    )
+    not_for_the_judge_alone = needed_variables(judge_elsewhere)
+    for name, value in needed_variables(recipe).items():
+        owners = list(given) if name in not_for_the_judge_alone else ["judge"]
+        for service in ["trainer"] if name.startswith(_OF_THE_TRAINER_ALONE) else owners:
+            given[service][name] = value
+    return given
