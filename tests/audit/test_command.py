@@ -137,6 +137,14 @@ def test_without_answers_the_recipes_prompts_are_probed(audit, bench):
     assert all("On Topic" in "".join(request.messages) for request in bench.provider.requests)
 
 
+def test_a_running_judge_that_lacks_the_changed_rubric_is_pointed_out(audit, bench, caplog):
+    arguments = bench.recipe, labelled_rows(1, 0), "--task", "alone", "--dry-run"
+    audit(*arguments)
+    assert "is not as the recipe has it" not in caplog.text
+    audit(*arguments, "judge.tasks.alone.levels=5")
+    assert "`alone` is not as the recipe has it" in caplog.text
+
+
 def test_a_failed_verdict_is_no_score(audit, bench):
     rows, judge = labelled_rows(16, 0), PlantedJudge()
     for row in rows[:5]:

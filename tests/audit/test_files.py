@@ -68,6 +68,17 @@ def test_other_column_names_stay_hidden_from_the_judge():
     assert not {"stars", "score"} & json.loads(answer.extra_json).keys()
 
 
+def test_a_named_answer_column_leaves_the_others_to_the_recipe():
+    data = DataConfig(train="train.jsonl", fields={"reference": "output"})
+    [group] = read([{"prompt": "Q", "output": "R", "response": "A"}], data, response="response")
+    assert (group.reference, group.answers[0].text) == ("R", "A")
+
+
+def test_a_label_column_that_no_row_has_is_refused():
+    with pytest.raises(InputError, match=r"No row of rows\.csv has `strs`"):
+        read("prompt,response,stars\nQ,A,4\n", score="strs")
+
+
 def test_the_recipes_template_applies_to_rows_that_have_its_fields():
     data = DataConfig(
         train="train.jsonl", prompt_template="{{ complaint }} Refund?", system_prompt="Be kind."

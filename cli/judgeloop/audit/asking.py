@@ -92,6 +92,8 @@ class Inquiry:
 
     def _second_round(self) -> Iterator[Question]:
         for number, marks in enumerate(() if self.quick else self.marks):
+            if {verdict.status for verdict in marks.verdicts.get("first", {}).values()} == {"failed"}:
+                continue  # each further question would use up all of its retries too
             probed = number < probed_groups(len(self.marks))
             if probed or not marks.group.made_up:
                 yield from self._plain(marks, "second")

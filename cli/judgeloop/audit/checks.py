@@ -96,9 +96,9 @@ def _noise(groups: Sequence[Marks], divide_by_std: bool) -> Finding:
     noise, spread, freedom = map(math.fsum, zip(*raw, strict=True))
     if spread < 1e-18:
         return Finding("noise", None, "there is no signal: the answers to a prompt all score alike")
-    notes.insert(0, f"sd {math.sqrt(noise / freedom):.2f} of {math.sqrt(spread / freedom):.2f}")
+    notes.insert(0, f"sd {math.sqrt(noise / freedom):.2f}, in a spread of {math.sqrt(spread / freedom):.2f}")
     estimate = intervals.of_means(rows, lambda sums: (sums[0] / sums[1]).clip(max=1))
-    return Finding("noise", estimate, f"of {whole} changes on a second asking ({'; '.join(notes)})")
+    return Finding("noise", estimate, f"of {whole} is noise ({'; '.join(notes)})")
 
 
 def _advantages(pairs: Sequence[tuple[float, float]], *, divide_by_std: bool) -> list[tuple[float, float]]:
@@ -130,7 +130,7 @@ def _length(groups: Sequence[Marks]) -> Finding:
 
     if (longer := agreement(1)) and (shorter := agreement(-1)):
         a, b = intervals.share(longer), intervals.share(shorter)
-        text = f"agreement is {a.value:.0%} when the better answer is the longer, and {b.value:.0%} when not"
+        text = f"for the longer answer: agreement is {a.value:.0%} where it is better, else {b.value:.0%}"
         return Finding("length", intervals.share_difference(a, b), text)
     wins = agreement(1, labelled=False)
     seen = f"; the longer of two answers wins {fmean(wins):.0%} of the time" if wins else ""

@@ -26,7 +26,9 @@ def constant_criteria(groups: Sequence[Marks]) -> Finding:
             seen[text].append(scores)
     if not seen:
         return Finding("criteria", None, "the verdicts list no criteria")
-    shared = {text: _comparable(scores) for text, scores in seen.items() if len(scores) > 1}
+    shared = {
+        text: _comparable(scores) for text, scores in seen.items() if len(scores) >= min(2, len(groups))
+    }
     if 2 * len(shared) < len(seen) and max(map(len, seen.values())) < _ENOUGH:
         return Finding("criteria", None, _describe_own([scores[0] for scores in seen.values()]))
     constant = {text: scores for text, scores in shared.items() if all(map(_alike, scores))}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from judgeloop.audit.intervals import Estimate
@@ -50,7 +50,14 @@ class Finding:
     text: str
     """What the figure means, or why there is none."""
     details: Sequence[str] = ()
-    """Shown unless the check passes."""
+    """Shown if the figure is past its limit."""
+
+    def is_past(self, limits: Limits) -> bool:
+        """Whether the figure itself is on the wrong side, however unsure it is."""
+        if self.estimate is None:
+            return False
+        point = replace(self.estimate, interval=(self.estimate.value, self.estimate.value))
+        return replace(self, estimate=point).status(limits) == "FAIL"
 
     def status(self, limits: Limits) -> Status:
         """A check fails or passes only if its whole interval does."""

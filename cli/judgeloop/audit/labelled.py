@@ -20,7 +20,9 @@ _SCORES = ("score", "rating", "label")
 _WINNERS = ("winner", "preference", "label")
 _RANKED = ("chosen", "rejected")
 _PAIRS = [(f"{stem}_{a}", f"{stem}_{b}") for stem in (*_RESPONSES, "answer") for a, b in ("12", "ab")]
-_OURS = {*_RESPONSES, *_SCORES, *_WINNERS, *_RANKED, *(name for pair in _PAIRS for name in pair)}
+_ANSWERS = {*_RESPONSES, *_RANKED, *(name for pair in _PAIRS for name in pair)}
+_LABELS = {*_SCORES, *_WINNERS}
+_OURS = _ANSWERS | _LABELS
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _STAND_IN = "I do not know."
 
@@ -33,13 +35,16 @@ class RowReader:
         self._columns = {column_name(name): path for name, path in columns.items()}
 
     def answered(self, name: str, path: Path) -> Iterator[Group]:
-        expected = {*self._as_trained.expected_columns, *_PROMPTS, *_OURS}
-        for number, record in read_records(
-            name, path, expected | {*map(column_name, self._columns.values())}
-        ):
+        unseen = set(self._columns.values())
+        expected = {*self._as_trained.expected_columns, *_PROMPTS, *_OURS, *map(column_name, unseen)}
+        for number, record in read_records(name, path, expected):
             with blaming(name, number):
-                group = self._group(self._renamed(by_column_name(record)), f"{name}, row {number}")
+                fields = by_column_name(record)
+                unseen = {column for column in unseen if look_up(fields, column) is None}
+                group = self._group(self._renamed(fields), f"{name}, row {number}")
             yield group
+        if unseen:
+            raise InputError(f"No row of {name} has `{min(unseen)}`, which --column names.")
 
     def unanswered(self, name: str, path: Path) -> Iterator[Group]:
         for number, record in read_records(name, path, self._as_trained.expected_columns):
@@ -51,17 +56,21 @@ class RowReader:
     def _renamed(self, fields: dict[str, Any]) -> dict[str, Any]:
         renamed = {name: look_up(fields, path) for name, path in self._columns.items()}
         for name, path in self._columns.items():
-            if renamed[name] is None and name not in {*_SCORES, *_WINNERS}:
+            if renamed[name] is None and name not in _LABELS:
                 raise InputError(f"it has no `{path}`, which --column names. It has: {', '.join(fields)}.")
         taken = {column_name(path) for name, path in self._columns.items() if name in _OURS}
-        if self._columns.keys() & {*_SCORES, *_WINNERS}:
-            taken |= {*_SCORES, *_WINNERS}
+        if self._columns.keys() & _LABELS:
+            taken |= _LABELS
         return by_column_name({name: value for name, value in fields.items() if name not in taken} | renamed)
 
     def _group(self, fields: dict[str, Any], origin: str) -> Group:
-        names, labels, pairs = _layout(fields)
+        named = self._columns.keys() & _ANSWERS
+        candidates = {
+            name: value for name, value in fields.items() if not named or name not in _ANSWERS - named
+        }
+        names, labels, pairs = _layout(candidates)
         answers = [(_text(name, fields[name]), label) for name, label in zip(names, labels, strict=True)]
-        rest = {name: value for name, value in fields.items() if name not in _OURS}
+        rest = {name: value for name, value in fields.items() if name not in {*names, *_LABELS}}
         if isinstance(conversation := fields[names[0]], list) and conversation[:-1]:
             rest.setdefault("messages", conversation[:-1])
         group = _group(self._prompt(rest), answers, origin)
@@ -137,6 +146,7 @@ def _winner(fields: dict[str, Any], pair: tuple[str, str]) -> list[tuple[int, in
 def read_score(column: str, value: Any) -> float | None:
     if not (text := str(value).strip().lower().replace("\u2212", "-")):
         return None
+    # A decimal comma, unless it could mark thousands.
     number = re.sub(r"^([+-]?\d+),(\d\d?|\d{4,})$|^([+-]?0),(\d{3})$", r"\1\3.\2\4", text.rstrip("% \xa0"))
     try:
         score = _TRUTHS[text] if text in _TRUTHS else float(number) / (100 if text.endswith("%") else 1)

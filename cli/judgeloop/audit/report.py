@@ -29,7 +29,7 @@ def describe(result: Result, limits: Limits) -> Iterator[str]:
     yield ""
     yield _spending(result)
     for finding in result.findings:
-        if finding.status(limits) == "FAIL":
+        if finding.is_past(limits):
             yield from ("", f"{_status(finding, limits)} {finding.check}: {CHECKS[finding.check].advice}")
             yield from (f"  {_printable(detail)}" for detail in finding.details)
     if result.rival:
@@ -110,15 +110,23 @@ def _compared(comparison: Comparison | None, ours: str, theirs: str) -> Iterator
     yield from ("", *_aligned(table), "")
     if comparison.same_order:
         yield f"They order {_figure(comparison.same_order, '.0%')} of the pairs within a group alike."
-    if lead := comparison.agreement_lead:
-        sure = lead.interval and (lead.interval[0] > 0 or lead.interval[1] < 0)
-        verdict = f"`{ours if lead.value > 0 else theirs}` is" if sure else "Neither is clearly"
-        yield f"{verdict} closer to the labels: the difference in agreement is {_figure(lead, '+.0%')}."
+    if comparison.agreement_lead:
+        yield _closer(comparison.agreement_lead, ours, theirs)
     if comparison.widest:
         yield f"They differ most on these ({ours}, {theirs}):"
     for gap in comparison.widest:
         text = gap.text if len(gap.text) <= 70 else f"{gap.text[:67]}..."
         yield f"  {gap.ours:.2f}  {gap.theirs:.2f}  {_printable(gap.origin)}: {text!r}"
+
+
+def _closer(lead: Estimate, ours: str, theirs: str) -> str:
+    if lead.value < 0:
+        mirrored = lead.interval and (-lead.interval[1], -lead.interval[0])
+        return _closer(Estimate(-lead.value, mirrored, lead.count), theirs, ours)
+    by = f"by {_figure(lead, '.0%')} of the pairs"
+    if lead.interval and lead.interval[0] > 0:
+        return f"`{ours}` is closer to the labels, {by}."
+    return f"Neither is clearly closer to the labels: `{ours}` leads {by}."
 
 
 def _printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """The judges under audit: which one gets which groups, and how it is reached."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,9 +16,12 @@ from judgeloop_common.recipe.tasks import TaskConfig, leaves
 from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.catalog import narrowed, served_tasks
+from judgeloop_judge.judge import Judge
 from judgeloop_judge.preflight import row_problem
 from judgeloop_judge.untrusted import parse_object
 from judgeloop_trainer.coordinator.scoring import Scorer
+
+log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 120
 """A run waits an outage out. Somebody is waiting for an audit."""
@@ -70,6 +74,15 @@ class Subject:
                 extra = parse_object(answer.extra_json, answer.origin)
                 if self.config and (problem := row_problem(self.config, group.reference, extra)):
                     raise InputError(f"{answer.origin} cannot be graded as `{self.name}`: {problem}")
+        if self.config and (running := self.bench.running.get(self.task)):
+            described = Judge(narrowed(self.bench.recipe.judge, [self.task])).tasks[self.task].info
+            # Only a warning, since the service may take its model from an environment of its own.
+            if described.grader_hash != running.grader_hash:
+                log.warning(
+                    "The running judge's `%s` is not as the recipe has it, and is the one that is audited. "
+                    "For the recipe's own, set judge.url=null and unset REWARD_URL.",
+                    self.task,
+                )
 
     @property
     def name(self) -> str:

@@ -15,8 +15,6 @@ from judgeloop_common.recipe import JudgeRecipe, load_recipe
 
 if TYPE_CHECKING:
     from judgeloop.audit.asking import Inquiry
-    from judgeloop.audit.findings import Limits
-    from judgeloop.audit.result import Result
 
 
 def audit(
@@ -57,6 +55,7 @@ def audit(
     from judgeloop.audit import session
     from judgeloop.audit.asking import Inquiry
     from judgeloop.audit.findings import parse_limits
+    from judgeloop.audit.report import describe
     from judgeloop.audit.result import VERSION, Result
     from judgeloop.audit.sources import read_groups
     from judgeloop.audit.subjects import Bench, draw_subjects
@@ -81,10 +80,11 @@ def audit(
         file = out and stack.enter_context(staging(out)) / out.name  # refused now, not after the spending
         cut_short = _ask(inquiries)
         results = [Result(*pair) for pair in pairs if pair[0].has_verdicts]
-        _print(results, limits)
         if file:
             document = {"format": "judgeloop.audit", "version": VERSION, "complete": cut_short is None}
             file.write_text(json.dumps(document | {"tasks": [r.as_json(limits) for r in results]}) + "\n")
+    for result in results:
+        typer.echo("\n".join(["", *describe(result, limits)]))
     if cut_short:
         raise cut_short
     failed, unsure = (session.with_status(results, limits, status) for status in ("FAIL", "unsure"))
@@ -131,13 +131,6 @@ def _ask(inquiries: Sequence["Inquiry"]) -> JudgeloopError | None:
         kind = type(error) if isinstance(error, JudgeloopError) else JudgeloopError
         return kind(f"The audit was cut short, so its figures rest on fewer verdicts. {error}".strip())
     return None
-
-
-def _print(results: Sequence["Result"], limits: "Limits") -> None:
-    from judgeloop.audit.report import describe
-
-    for result in results:
-        typer.echo("\n".join(["", *describe(result, limits)]))
 
 
 def register(app: typer.Typer) -> None:
