@@ -1,4 +1,4 @@
-"""The Hugging Face Hub on loopback: datasets, commits, LFS and Jobs, as huggingface_hub speaks them."""
+"""The Hugging Face Hub on loopback: repositories, commits, LFS and Jobs, as huggingface_hub speaks them."""
 
 import base64
 import hashlib
@@ -54,6 +54,9 @@ class Hub(ThreadingHTTPServer):
         fixed = {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
         return fixed | {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
 
+    def add_model(self, name, folder):
+        self.repos[name] = Repo(False, [{file.name: file.read_bytes() for file in folder.iterdir()}])
+
     def capture(self, monkeypatch, home):
         """Point this process here. The client read its variables when it was imported."""
         from huggingface_hub import constants
@@ -78,6 +81,9 @@ class _Handler(BaseHTTPRequestHandler):
         ("POST", rf"/datasets/{_REPO}\.git/info/lfs/objects/batch", "lfs_batch"),
         ("PUT", r"/lfs/(?P<oid>\w+)", "lfs_put"),
         ("GET", rf"/datasets/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)", "resolve"),
+        ("GET", rf"/api/models/{_REPO}(?:/revision/[^/]+)?", "info"),
+        ("GET", rf"/api/models/{_REPO}/tree/[^/]+(?P<folder>/.+)?", "tree"),
+        ("GET", rf"/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)", "resolve"),
         ("GET", r"/api/jobs/hardware", "hardware"),
         ("GET", r"/api/jobs/(?P<owner>[^/]+)", "list_jobs"),
         ("POST", r"/api/jobs/(?P<owner>[^/]+)", "run_job"),
@@ -149,6 +155,14 @@ class _Handler(BaseHTTPRequestHandler):
     def info(self, repo):
         found = self.find(repo)
         return {"id": repo, "sha": found.head, "private": found.private}
+
+    def tree(self, repo, folder):
+        if folder:
+            raise Refusal(404, "Entry not found", "EntryNotFound")
+        return [
+            {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            for name, content in self.find(repo).files.items()
+        ]
 
     def preupload(self, repo):
         self.find(repo, write=True)

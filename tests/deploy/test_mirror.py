@@ -15,6 +15,8 @@ from judgeloop_trainer.run_folder import jsonl, mirror_snapshot
 from judgeloop_trainer.run_folder.mirror import Mirror
 from tests.deploy.hub import READ_TOKEN, Hub, Repo
 from tests.support.fakes import scored
+from tests.support.runs import read_lines, write_recipe
+from tests.support.services import judgeloop
 from tests.trainer.conftest import rig  # noqa: F401
 
 HUB_URL = "hf://datasets/ada/runs/first"
@@ -270,3 +272,19 @@ async def test_every_push_during_training_can_be_resumed_from(rig, tmp_path):  #
         assert [line["step"] for line in metrics] == list(range(1, 31))
         rows = sorted(group for log in rig.logs for group in log.groups)
         assert rows == list(range(len(rows)))
+
+
+@pytest.mark.deploy
+def test_a_run_is_checked_and_resumed_from_its_mirror_alone(tiny_model, tmp_path):
+    recipe, mirror = write_recipe(tmp_path, tiny_model), f"mirror=file://{tmp_path}/mirror"
+    assert "/mirror can be written to" in judgeloop("run", recipe, mirror, "train.steps=2").stdout
+    first = read_lines(tmp_path / "run/metrics.jsonl")
+    shutil.rmtree(tmp_path / "run")
+
+    refused = judgeloop("check", recipe, mirror, "train.group_size=3")
+    assert (refused.returncode, (tmp_path / "run").exists()) == (2, False)
+    assert all(words in refused.stderr for words in ("/mirror cannot go on", "group_size", "another mirror"))
+    resumed = judgeloop("run", recipe, mirror, "train.steps=3")
+    assert "2 are done" in resumed.stdout and "step 2 is restored" in resumed.stdout
+    metrics = read_lines(tmp_path / "mirror/metrics.jsonl")
+    assert (metrics[:2], len(metrics)) == (first, 3)

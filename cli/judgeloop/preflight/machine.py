@@ -58,8 +58,8 @@ def require_data_files(recipe: Recipe) -> None:
             raise InputError(f"There is no data file {path}.")
 
 
-def require_programs(recipe: Recipe) -> None:
-    require_trackers(recipe.tracking)
+def vllm_launches(recipe: Recipe) -> dict[str, VllmLaunch]:
+    """The servers that the run starts, each under the key of its command."""
     rollout = recipe.rollout
     launches: dict[str, VllmLaunch] = {}
     if rollout.engine == "vllm" and not (rollout.url or rollout.vllm.url):
@@ -67,7 +67,12 @@ def require_programs(recipe: Recipe) -> None:
     for backend in () if recipe.judge_addresses else recipe.judge.backends:
         if isinstance(backend, VllmBackend):
             launches[f"vllm.command of the judge's {backend.model}"] = backend.vllm
-    for key, launch in launches.items():
+    return launches
+
+
+def require_programs(recipe: Recipe) -> None:
+    require_trackers(recipe.tracking)
+    for key, launch in vllm_launches(recipe).items():
         program = launch.command[0]
         if not (shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)):
             raise InputError(

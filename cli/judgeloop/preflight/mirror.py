@@ -21,15 +21,14 @@ def as_restored(recipe: Recipe) -> Iterator[tuple[Recipe, str | None]]:
         return
     with tempfile.TemporaryDirectory() as folder:
         steps = Mirror(recipe.mirror, recipe.run_dir).preview(Path(folder))
-        if steps is None:
-            yield recipe, f"{recipe.mirror} can be written to"
-            return
+        restored = recipe if steps is None else recipe.model_copy(update={"run_dir": Path(folder)})
         try:
-            yield (
-                recipe.model_copy(update={"run_dir": Path(folder)}),
-                f"step {steps} is restored from {recipe.mirror}",
-            )
+            yield restored, describe_mirror(recipe.mirror, steps)
         except InputError as error:
             if folder not in str(error):
                 raise
             raise InputError(str(error).replace(folder, recipe.mirror).replace("run_dir", "mirror")) from None
+
+
+def describe_mirror(url: str, steps: int | None) -> str:
+    return f"{url} can be written to" if steps is None else f"step {steps} is restored from {url}"

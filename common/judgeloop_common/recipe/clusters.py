@@ -15,7 +15,10 @@ from pydantic import (
 from judgeloop_common.recipe.base import RecipePath, Section
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60}
-_OWN_OPTIONS = r"--(job-name|output|error|signal|dependency|array|hold|wait|wrap|export|chdir|nodes|ntasks)"
+_OWN_OPTIONS = (
+    *("--array", "--chdir", "--clusters", "--dependency", "--error", "--export", "--hold", "--job-name"),
+    *("--nodes", "--ntasks", "--output", "--signal", "--wait", "--wrap"),
+)
 
 
 def duration_seconds(duration: str) -> int:
@@ -32,7 +35,7 @@ def _with_units(value: Any) -> Any:
 def _sbatch_option(option: str) -> str:
     if not re.fullmatch(r"--[a-z-]+(=[^\n\"\\]+)?", option):
         raise ValueError("write one long option, without quotes, such as --qos=high or --exclusive.")
-    if re.fullmatch(_OWN_OPTIONS, name := option.partition("=")[0]):
+    if (name := option.partition("=")[0]) in _OWN_OPTIONS:
         raise ValueError(f"the launcher decides {name} itself.")
     return option
 
@@ -61,7 +64,7 @@ class SlurmConfig(SlurmResources):
     scratch: RecipePath | None = None
     """A folder that every node sees, for runs, caches and snapshots. By default $SCRATCH/judgeloop."""
     setup: list[str] = []
-    """Bash lines that make `python` one with judgeloop's libraries, such as `module load cuda`."""
+    """Bash lines that make `python3` one with judgeloop's libraries, such as `module load cuda`."""
     image: RecipePath | None = None
     """An Apptainer image with judgeloop's libraries. It is entered after the `setup` lines."""
     one_allocation: bool = False

@@ -1,0 +1,54 @@
+"""The one file that a job downloads: the recipe, what it names, this build and the user's requirements."""
+
+import gzip
+import hashlib
+import io
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from judgeloop.launch.bundle import Bundle
+from judgeloop.launch.own_build import build_wheel, wheel_name
+from judgeloop.preflight.report import size
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe
+
+MAX_BYTES = 2 * 2**30
+
+
+def job_bundle(recipe: Recipe) -> Bundle:
+    """With the run folder in the job's own, and nothing else that belongs to this machine."""
+    bundle = Bundle(recipe, inputs=True)
+    bundle.settings |= {"run_dir": f"runs/{recipe.run_dir.name}", "discovery": None}
+    bundle.settings["judge"]["cache"] = None
+    bundle.settings["rollout"] |= {"lora_dir": None, "adapter_dir": None}
+    for service in ("judge", "rollout", "trainer"):
+        bundle.settings[service] |= {"host": "127.0.0.1", "tls": None}
+    sizes = {file: file.stat().st_size for file in bundle.files.values()}
+    if (total := sum(sizes.values())) > MAX_BYTES:
+        raise InputError(
+            f"The recipe's local files have {size(total)}, and a job carries {size(MAX_BYTES)}. "
+            f"The largest is {max(sizes, key=lambda file: sizes[file])}. Put it on the Hub."
+        )
+    return bundle
+
+
+def write_archive(path: Path, bundle: Bundle, requirements: Sequence[object]) -> str:
+    """Returns its SHA-256. It has no times or owners, so that a dry run shows the very same job."""
+    made = {
+        "recipe.yaml": bundle.recipe_text().encode(),
+        "requirements.txt": "".join(f"{each}\n" for each in requirements).encode(),
+        wheel_name(): build_wheel(),
+    }
+    with (
+        gzip.GzipFile(path, "wb", compresslevel=1, mtime=0) as packed,
+        tarfile.open(fileobj=packed, mode="w") as archive,
+    ):
+        for name, source in (made | bundle.files).items():
+            with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as content:
+                entry = tarfile.TarInfo(name)
+                entry.size = content.seek(0, io.SEEK_END)
+                content.seek(0)
+                archive.addfile(entry, content)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,158 @@
+"""From a recipe to a job that the Hub has accepted."""
+
+import hashlib
+import inspect
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+from huggingface_hub import HfApi, get_token, hf_hub_url
+
+from judgeloop.launch.bundle import run_name
+from judgeloop.launch.hf_jobs import bootstrap
+from judgeloop.launch.hf_jobs.archive import job_bundle, write_archive
+from judgeloop.launch.hf_jobs.requirements import extras, user_requirements
+from judgeloop.launch.own_build import wheel_name
+from judgeloop.launch.variables import needed_variables
+from judgeloop.preflight import Report, check_recipe
+from judgeloop.preflight.machine import vllm_launches
+from judgeloop.preflight.mirror import describe_mirror
+from judgeloop.preflight.report import size
+from judgeloop_common.auth import is_loopback
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, summarize
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.backends import OpenAIBackend
+from judgeloop_common.recipe.clusters import duration_seconds
+from judgeloop_common.recipe.data import HUB_PREFIX
+from judgeloop_judge.backends.urls import endpoint_url, endpoints
+from judgeloop_trainer.run_folder.mirror import Mirror
+
+_DATASET = "judgeloop-jobs"
+
+
+def launch(recipe: Recipe, *, dry_run: bool) -> None:
+    if not (token := get_token()):
+        raise InputError("A job needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
+    if (recipe.mirror or "").startswith("file://"):
+        raise InputError("A job's disk does not last. Set mirror to a remote store, or to null for the Hub.")
+    api, name, requirements = HfApi(), run_name(recipe), user_requirements(recipe)
+    with _asking_the_hub():
+        owner = recipe.hf_jobs.namespace or api.whoami()["name"]
+        repo = f"{owner}/{_DATASET}"
+        recipe = recipe.model_copy(update={"mirror": recipe.mirror or f"{HUB_PREFIX}{repo}/runs/{name}"})
+        hardware = _describe_hardware(api, recipe)
+        _require_free_and_private(api, recipe, owner, repo)
+    bundle, secrets = job_bundle(recipe), _secrets(recipe) | {"HF_TOKEN": token}
+    with tempfile.TemporaryDirectory() as folder:
+        report, archive = _check(recipe, Path(folder)), Path(folder, "job.tar.gz")
+        sha256 = write_archive(archive, bundle, requirements)
+        report.add("Hardware", hardware)
+        report.add("Carries", f"{size(archive.stat().st_size)}, to the private dataset {repo}")
+        print(*report.lines(), sep="\n", flush=True)
+        place = f"launches/{name}-{sha256[:16]}.tar.gz"
+        job = _job(recipe, owner, hf_hub_url(repo, place, repo_type="dataset"), sha256)
+        if dry_run:
+            job["command"][2] = f"<the text of {bootstrap.__file__}>"
+            job |= {"secrets": list(secrets), "files": [wheel_name(), *bundle.files]}
+            print(f"\n{yaml.safe_dump(job, sort_keys=False)}\nNothing was uploaded or submitted.")
+            return
+        with _asking_the_hub():
+            api.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
+            api.upload_file(path_or_fileobj=archive, path_in_repo=place, repo_id=repo, repo_type="dataset")
+            started = api.run_job(**job, secrets=secrets)
+    print(f"{'Submitted':<12}{started.url}\n{'To follow':<12}hf jobs logs --follow {owner}/{started.id}")
+
+
+def _job(recipe: Recipe, owner: str, url: str, sha256: str) -> dict[str, Any]:
+    config = recipe.hf_jobs
+    timeout = duration_seconds(config.timeout)
+    wheel = f"./{wheel_name()}[{','.join(extras(recipe))}]"
+    arguments = [url, sha256, wheel, str(timeout - config.checkpoint_seconds)]
+    return {
+        "name": run_name(recipe),
+        "namespace": owner,
+        "labels": _labels(recipe),
+        "image": config.image,
+        "flavor": config.flavor,
+        "timeout": timeout,
+        "scheduling_timeout": duration_seconds(config.scheduling_timeout),
+        "command": ["python3", "-c", inspect.getsource(bootstrap), *arguments],
+        "env": {"PYTHONUNBUFFERED": "1"},
+    }
+
+
+def _labels(recipe: Recipe) -> dict[str, str]:
+    return {"judgeloop-run": hashlib.sha256(str(recipe.mirror).encode()).hexdigest()[:16]}
+
+
+def _require_free_and_private(api: HfApi, recipe: Recipe, owner: str, repo: str) -> None:
+    for other in api.list_jobs(status=["SCHEDULING", "RUNNING"], labels=_labels(recipe), namespace=owner):
+        raise InputError(f"The job {other.url} is on the run in {recipe.mirror}. Wait for it, or cancel it.")
+    if api.repo_exists(repo, repo_type="dataset") and not api.dataset_info(repo).private:
+        raise InputError(f"The dataset {repo} is public, and would get your files. Make it private.")
+
+
+def _describe_hardware(api: HfApi, recipe: Recipe) -> str:
+    config, offers = recipe.hf_jobs, {offer.name: offer for offer in api.list_jobs_hardware()}
+    if (offer := offers.get(config.flavor or "")) is None:
+        raise InputError(f"Set hf_jobs.flavor to one of: {', '.join(offers)}.")
+    if vllm_launches(recipe) and not offer.accelerator:
+        raise InputError(f"vLLM needs a GPU, and {offer.name} has none. Set another hf_jobs.flavor.")
+    most = offer.unit_cost_usd * duration_seconds(config.timeout) / 60
+    price = f", which would cost {most:,.2f} USD" if offer.unit_label == "minute" else ""
+    return f"{offer.name} for up to {config.timeout}{price}"
+
+
+def _check(recipe: Recipe, empty: Path) -> Report:
+    """As the job will see the run: only through its mirror."""
+    assert recipe.mirror
+    there: dict[str, Any] = {"run_dir": empty / "run"}
+    for service in ("judge", "rollout", "trainer"):
+        there[service] = getattr(recipe, service).model_copy(update={"host": "127.0.0.1"})
+    # The mirror knows a carried model by its path in the job, which would read as a change.
+    carried = bool(recipe.model.adapter) or Path(recipe.model.name).is_absolute()
+    steps = Mirror(recipe.mirror, empty / "run").preview(empty) if carried else None
+    report = check_recipe(
+        recipe.model_copy(update=there | ({"mirror": None} if carried else {})), runs_here=False
+    )
+    if carried:
+        report.add("Mirror", describe_mirror(recipe.mirror, steps))
+    for host in _local_addresses(recipe):
+        report.warnings.append(f"The recipe calls {host}, which in the job is the job's own machine.")
+    return report
+
+
+def _secrets(recipe: Recipe) -> dict[str, str]:
+    for number, name in enumerate(recipe.hf_jobs.secrets, 1):
+        if not os.environ.get(name):  # which is not shown, in case it is the key itself
+            raise InputError(f"Variable {number} of hf_jobs.secrets is not set. Set it, or use --env-file.")
+    return needed_variables(recipe) | {name: os.environ[name] for name in recipe.hf_jobs.secrets}
+
+
+def _local_addresses(recipe: Recipe) -> list[str]:
+    backends = [] if recipe.judge_addresses else recipe.judge.backends
+    urls = [endpoint_url(e) for b in backends if isinstance(b, OpenAIBackend) for e in endpoints(b)]
+    urls += [*recipe.judge_addresses, *recipe.rollout_addresses, recipe.rollout.vllm.url]
+    hosts = {urlsplit(url if "://" in url else f"//{url}").hostname or "" for url in urls if url}
+    return sorted(filter(is_loopback, hosts))
+
+
+@contextmanager
+def _asking_the_hub() -> Iterator[None]:
+    try:
+        yield
+    except JudgeloopError:
+        raise
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        status = getattr(getattr(error, "response", None), "status_code", None) or 503
+        said = getattr(error, "server_message", None) or summarize(error)
+        if status == 429 or status >= 500:
+            raise UnavailableError(f"The Hub failed: {said}. Launch again later.") from None
+        raise InputError(
+            f"The Hub refused: {said}. Check HF_TOKEN, hf_jobs.namespace and your credit."
+        ) from None
