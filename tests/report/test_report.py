@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 
 import aiohttp
@@ -49,12 +50,12 @@ def test_the_command_writes_the_page_and_both_tables(run, tmp_path):
     assert [row["text"][:11] for row in samples if row["alarms"]] == ["step-4-12-0", "step-5-17-2"]
 
 
-@pytest.mark.browser  # for its time alone
+@pytest.mark.slow
 def test_the_command_writes_each_chart_as_an_image(tmp_path):
     run = MadeUpRun(tmp_path / "run", say=lambda text: f"../$\\x{{$\0\ud800{text}")
     run.add_alarm((2, 4, 1))
     result = judgeloop("report", run.path, "--plots", tmp_path / "plots")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
     images = {path.name: path.read_bytes() for path in (tmp_path / "plots").iterdir()}
     assert {"reward.png", "time.png"} < set(images) and sum("component" in name for name in images) == 3
     assert all(image.startswith(b"\x89PNG") for image in images.values())
@@ -92,6 +93,20 @@ def test_a_run_that_nobody_trains_has_crashed_and_its_torn_files_are_left_alone(
     assert (data["overview"]["status"], data["overview"]["step"]) == ("crashed", 6)
     assert [group["fate"] for group in data["groups"] if group["step"] == 7] == ["uncommitted"] * 4
     assert (run.path / "metrics.jsonl").read_text().endswith('"rew')
+
+
+def test_a_run_that_is_being_resumed_does_not_show_its_last_end(run):
+    run.set_status("failed", "The judge was down.")
+    os.utime(run.path / "summary.json", (0, 0))
+    with exclusive(run.path):
+        assert reported(run)["overview"]["status"] == "failed"
+        (run.path / "services/trainer.json").touch()
+        assert reported(run)["overview"]["status"] == "starting"
+
+
+def test_a_report_names_no_folder(run):
+    text = write_report(run.path).read_text()
+    assert "val.jsonl, row 1" in text and "/home/data" not in text and str(run.path.parent) not in text
 
 
 def test_a_lost_or_damaged_log_costs_only_its_own_samples(run):

@@ -108,7 +108,11 @@ class MadeUpRun:
         log, say, advantages = RolloutLog.reopen(self.folder.log_path(kind, step)), self._say, {}
         tokens, logprobs = np.arange(self._words), np.zeros(self._words)
         for id in ids:
-            row = (say(f"{kind}.jsonl, line {id + 1}"), say(TASKS[id % 2]), say(f"Where is order {id}?"))
+            row = (
+                say(f"/home/data/{kind}.jsonl, row {id + 1}"),
+                say(TASKS[id % 2]),
+                say(f"Where is order {id}?"),
+            )
             group = log.add_group(
                 Group(id, 0, 0, id, *row, tokens, say("On its way."), {say("shop"): say("A")})
             )

@@ -7,6 +7,7 @@
 - `tables` and `plots` are the exports.
 """
 
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,7 @@ def write_report(run_dir: Path, out: Path | None = None) -> Path:
     run = Run(run_dir)
     table = metrics_csv(run)
     data = {**select(run), "overview": overview(run), "csv": table if len(table) <= _MAX_CSV else None}
+    data["written"] = datetime.now(UTC).isoformat(timespec="seconds")
     out = out or run_dir / "report.html"
     write_atomically(out, render(data))
     return out

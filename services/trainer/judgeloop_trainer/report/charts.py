@@ -120,12 +120,15 @@ def _time_charts(run: Run) -> Iterable[Chart]:
         cause for line in run.steps for cause, seconds in line["idle_seconds"].items() if seconds
     )
     measures: dict[str, Measure] = {"compute": "compute_seconds"}
-    measures |= {cause: _inner("idle_seconds", cause, 0) for cause in causes if cause not in ONE_OFF_CAUSES}
+    rare = (*ONE_OFF_CAUSES, "validation")  # their spikes would flatten every other step
+    measures |= {cause: _inner("idle_seconds", cause, 0) for cause in causes if cause not in rare}
     layers = [
         Series(name, TIME_COLOURS.get(name, GREY), _points(run.steps, measure))
         for name, measure in measures.items()
     ]
-    yield Chart("time", "time", "Seconds a step", layers, "without start-up and pauses", stacked=True)
+    yield Chart(
+        "time", "time", "Seconds a step", layers, "without start-up, validation and pauses", stacked=True
+    )
     speed = _training(run, "tokens_per_second")
     yield Chart("throughput", "time", "Throughput", speed, "generated tokens a second")
     opinions = sorted(run.second_opinions.values(), key=lambda opinion: opinion["step"])

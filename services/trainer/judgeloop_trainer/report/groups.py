@@ -19,7 +19,8 @@ def read_groups(run: Run, part: str, step: int) -> list[Record]:
                 case "header":
                     versions.require_known(record, versions.ROLLOUT_LOG, path)
                 case "group":
-                    row = _pick(record, "id", "task", "origin", "prompt", "reference", "extra")
+                    row = _pick(record, "id", "task", "prompt", "reference", "extra")
+                    row["origin"] = record["origin"].rpartition("/")[2]  # a report gets passed around
                     groups[record["id"]] = {"set": part, "step": step, **row, "samples": {}}
                 case "sample":
                     sample = _pick(record, "index", "version", "text", "truncated") | _NO_VERDICT

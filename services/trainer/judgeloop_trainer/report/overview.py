@@ -11,7 +11,8 @@ _CRASHED = "Its trainer is gone, and left no last word. The command that started
 
 
 def overview(run: Run) -> Record:
-    status, reason = run.summary.get("status", "starting"), run.summary.get("reason")
+    last_word = {} if run.has_started_again() else run.summary
+    status, reason = last_word.get("status", "starting"), last_word.get("reason")
     if status in ("starting", "running") and not run.has_trainer():
         status, reason = "crashed", _CRASHED
     starts = run.manifest.get("starts") or [{}]

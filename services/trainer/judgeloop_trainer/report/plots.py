@@ -55,11 +55,13 @@ def _draw(chart: Chart, axes: Axes, alarm_steps: list[int]) -> None:
             axes.plot(*zip(*series.points, strict=True), color=series.colour, alpha=0.25, linewidth=0.8)
         line = zip(*(series.trend or series.points), strict=True)
         marker = "o" if len(series.points) <= 30 else None
-        axes.plot(*line, color=series.colour, label=series.name, marker=marker, markersize=3)
+        dashes = "--" if series.set == "val" else "-"
+        axes.plot(*line, dashes, color=series.colour, label=series.name, marker=marker, markersize=3)
     for number, step in enumerate(alarm_steps):
         axes.axvline(step, color="#d93636", linestyle=":", linewidth=1, label=None if number else "alarm")
     axes.set_title(_printable(chart.title[:60]), loc="left", fontweight="bold")
-    axes.set(xlabel="step", ylabel=chart.note)
+    axes.set_title(chart.note, loc="right", fontsize="small")
+    axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if chart.share:
         axes.yaxis.set_major_formatter(PercentFormatter(1))

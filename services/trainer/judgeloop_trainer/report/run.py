@@ -84,6 +84,14 @@ class Run:
             return not isinstance(error, FileNotFoundError)
         return False
 
+    def has_started_again(self) -> bool:
+        """A trainer announces its address at once, but rewrites the summary only after start-up."""
+        try:
+            announced = (self.path / "services" / "trainer.json").stat().st_mtime
+            return announced > (self.path / "summary.json").stat().st_mtime and self.has_trainer()
+        except OSError:
+            return False
+
     @cached_property
     def _recipe(self) -> Record:
         return self._document("recipe.yaml", yaml.safe_load)

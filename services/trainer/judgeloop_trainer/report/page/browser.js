@@ -25,10 +25,9 @@ class Browser {
   go(place) {
     this.place = place;
     this.stepAtSearch = source.overview.step;
-    clearTimeout(this.#typing);
     for (const [key, control] of Object.entries(this.controls)) {
-      const value = String(place[key] ?? "");
-      if (control.value !== value) control.value = value;
+      const isBeingTyped = this.#typing && control === document.activeElement;
+      if (!isBeingTyped) control.value = place[key] ?? "";
     }
     const { view, sample, ...query } = place;
     const unfiltered = view === "samples" && !String(parameters(query));
@@ -93,6 +92,8 @@ class Browser {
   }
 
   #apply(changes, replace = false) {
+    clearTimeout(this.#typing);
+    this.#typing = null;
     const typed = Object.fromEntries(Object.entries(this.controls).map(([key, control]) => [key, control.value]));
     const link = linkTo({ view: this.view, ...typed, step: typed.step || null, ...changes });
     if (replace) location.replace(link);

@@ -38,7 +38,8 @@ function row(summary, open, content) {
   return h("details.card.row", { open, ontoggle: build }, h("summary", { onclick: build }, summary), body);
 }
 
-const excerpt = (group) => h("bdi.excerpt", group.prompt.slice(0, 300));
+/** From the user's last turn, since the system prompt is the same in every row. */
+const excerpt = (group) => h("bdi.excerpt", group.prompt.split("\n\nuser: ").at(-1).slice(0, 300));
 
 function promptOf(group, query) {
   const extra = Object.entries(group.extra ?? {});

@@ -7,9 +7,11 @@ let browser = null;
 function showHeading(status = source.overview.status) {
   const { name, step, total_steps, settings, alarms } = source.overview;
   document.title = `${alarms.length ? "⚠ " : ""}${name} · judgeloop`;
+  const asOf = embedded && ["starting", "running"].includes(status) ? `, as of ${new Date(embedded.written).toLocaleString()}` : "";
+  const progress = `step ${step}${total_steps ? ` of ${total_steps}` : ""}${asOf}`;
   show(
     heading,
-    h("div.title", h("h1", name), h("span.badge.status", { "data-status": status }, status), h("span.muted", `step ${step}${total_steps ? ` of ${total_steps}` : ""}`)),
+    h("div.title", h("h1", name), h("span.badge.status", { "data-status": status }, status), h("span.muted", progress)),
     h("p.note", settings.join(" · ")),
   );
 }

@@ -39,15 +39,14 @@ function plot(chart, width, height) {
   const y = (value) => bottom - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (bottom - top);
   const path = (points) => `M${points.map(([s, v]) => `${x(s).toFixed(1)},${y(v).toFixed(1)}`).join("L")}`;
 
-  const line = ({ colour, drawn, trend }) => {
+  const line = ({ colour, drawn, trend, set }) => {
     const stroke = { fill: "none", stroke: colour, "stroke-linejoin": "round" };
     const dotted = drawn.length * 16 < width;
-    // Between a few far-apart validations nothing was measured, and a solid line would say otherwise.
-    const dashes = drawn.length * 3 < lastStep && dotted ? "4 4" : null;
+    const dashes = set === "val" && "4 4"; // nothing was measured between validations
     return [
       trend && svg("path", { ...stroke, d: path(drawn), opacity: 0.25 }),
       svg("path", { ...stroke, d: path(trend ?? drawn), "stroke-width": 1.8, "stroke-dasharray": dashes }),
-      dotted && drawn.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: dashes ? 3.6 : 2.4, fill: colour })),
+      dotted && drawn.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: dashes ? 3.2 : 2.4, fill: colour })),
     ];
   };
   const area = ({ colour, drawn }) => {

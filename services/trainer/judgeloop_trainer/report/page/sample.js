@@ -6,6 +6,9 @@ const FAULTS = { rejected: "rejected", failed: "judgement failed", pending: "no 
 function sampleCard(sample, group, query) {
   const here = { set: group.set, step: group.step, group: group.id, sample: sample.index };
   const isLinked = query.group === group.id && query.sample === sample.index;
+  const parts = Object.keys(sample.components)
+    .sort()
+    .map((name) => h("span.part", h("bdi", name), h("b", number(sample.components[name]))));
   const card = h(
     `article.sample${isLinked ? ".linked" : ""}`,
     h(
@@ -24,8 +27,7 @@ function sampleCard(sample, group, query) {
       "div.verdict",
       sample.reason && h("p.text.bad", marked(sample.reason, query.text)),
       reasoning(sample.rationale, query.text),
-      Object.keys(sample.components).length > 0 &&
-        h("div.chips", Object.entries(sample.components).map(([name, value]) => h("span.part", h("bdi", name), h("b", number(value))))),
+      parts.length > 0 && h("div.chips", parts),
       sample.second && secondOpinion(sample.second),
     ),
   );
