@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from judgeloop_common.cpu_linear import speed_up_on_cpu
 from judgeloop_trainer.learner.learner import Learner
 from judgeloop_trainer.learner.messages import LearnerSettings, PolicySettings
 from tests.support.reference import load_reference, random_bundle, reference_backward, relative_error
@@ -42,6 +43,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         learner.save_adapter(Path(folder))
         reference = load_reference(options.model, folder, model.dtype, model.device)
+    speed_up_on_cpu(reference)  # the same kernels on both sides
     lengths = [options.tokens] * options.samples
     bundles = [random_bundle(np.random.default_rng(0), options.prompt, lengths, model.config.vocab_size)]
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
+from judgeloop_common.cpu_linear import speed_up_on_cpu
 from judgeloop_common.errors import InputError, summarize
 
 transformers.utils.logging.disable_progress_bar()
@@ -50,7 +51,8 @@ def load_causal_lm(name: str, *, dtype: str, device: str, trust_remote_code: boo
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=pick_dtype(dtype, place), device_map=place, trust_remote_code=trust_remote_code
         )
-    return model.eval().requires_grad_(False)
+    speed_up_on_cpu(model.eval().requires_grad_(False))
+    return model
 
 
 def context_length(config: Any) -> int:

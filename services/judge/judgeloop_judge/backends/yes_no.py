@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from judgeloop_common.cpu_linear import speed_up_on_cpu
 from judgeloop_common.errors import InputError
 from judgeloop_common.pretrained import context_length, load_causal_lm, loading, pick_device, pick_dtype
 from judgeloop_common.recipe.backends import EmbeddedBackend
@@ -26,7 +27,8 @@ class YesNoModel:
             with loading(config.model):
                 self._model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(
                     config.model, dtype=pick_dtype(config.dtype, device), device_map=device
-                ).eval()
+                )
+            speed_up_on_cpu(self._model.eval().requires_grad_(False))
         else:
             self._model = load_causal_lm(
                 config.model, dtype=config.dtype, device=config.device, trust_remote_code=False
