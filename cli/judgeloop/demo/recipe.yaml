@@ -26,11 +26,16 @@ judge:
           criteria:
             - {name: apology, text: 'Does the reply say sorry?', weight: 1}
             - {name: refund, text: 'Does the reply promise the customer a refund?', weight: 2}
-        # The judge rewards "sorry" however often it is said. These rules pay for one, and charge for more.
         apologises: {grader: regex, pattern: '(?i)sorry|apolog', weight: 0.2}
-        apologises_again: {grader: regex, pattern: '(?i)sorry|apolog', min_matches: 2, weight: -0.3}
-        repeats_itself: {grader: repetition, ngram: 2, weight: -1}
-        runs_on: {grader: length, max_tokens: 31, weight: -0.2}
+        # The judge pays for "sorry" and "refund" however often they are said. Without this rule the
+        # policy learns to say them until its tokens run out.
+        repetition:
+          grader: weighted
+          weight: -1
+          parts:
+            apologises_again: {grader: regex, pattern: '(?i)sorry|apolog', min_matches: 2, weight: 0.3}
+            repeats_words: {grader: repetition, ngram: 2}
+            never_stops: {grader: length, max_tokens: 31, weight: 0.2}
 
 train:
   steps: 24
