@@ -70,6 +70,11 @@ def test_a_recipe_saved_on_windows_reads_the_same(minimal, encoding):
             MINIMAL + "judge: {tasks: {t: {grader: regex, patern: a}}}",
             r"judge\.tasks\.t: unknown key `patern`",
         ),
+        (MINIMAL + "judge: {tasks: {t: {}}}", r"`judge\.tasks\.t\.grader` is required"),
+        (
+            MINIMAL + "judge: {tasks: {t: {grader: REGEX}}}",
+            r"t\.grader` must be one of .*'regex'.* not 'REGEX'",
+        ),
         (MINIMAL + "extends: base.yaml", "extends itself"),
         (MINIMAL + "extends: gone.yaml", r"Cannot read the recipe .*gone\.yaml"),
     ],

@@ -116,6 +116,12 @@ def _describe(problem: Any, data: Any) -> str:
             data = data[part]
     if problem["type"] == "missing":
         return f"`{'.'.join([*keys, problem['loc'][-1]])}` is required."
+    if problem["type"].startswith("union_tag_"):
+        context = problem["ctx"]
+        key = ".".join([*keys, context["discriminator"].strip("'")])
+        if "tag" not in context:
+            return f"`{key}` is required."
+        return f"`{key}` must be one of {context['expected_tags']}, not {context['tag']!r}."
     message: str = problem["msg"].removeprefix("Value error, ")
     if problem["type"] != "value_error" and not isinstance(problem["input"], dict | list):
         message += f", not {problem['input']!r}."
