@@ -9,7 +9,7 @@ from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 VOWELS = {"grader": "regex", "pattern": "[aeiou]"}
 
 
-def write_recipe(folder, model, rows=10, val_rows=3, **sections):
+def write_recipe(folder, model, /, rows=10, val_rows=3, **sections):
     """A small recipe, with `sections` merged in one level deep."""
     for name, count in (("train", rows), ("val", val_rows)):
         lines = [json.dumps({"prompt": f"{name} question {i}"}) + "\n" for i in range(count)]

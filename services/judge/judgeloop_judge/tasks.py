@@ -61,7 +61,7 @@ class Workshop:
             self._backends[key] = self._backend(terms.backend)
             unnamed = isinstance(terms.backend, OpenAIBackend) and not endpoint_url(terms.backend)
             if unnamed and not self._config.tasks:
-                log.warning("%s Until then only the task `math` can score.", NO_MODEL)
+                log.info("%s Until then only the task `math` can score.", NO_MODEL)
             else:
                 self.resources.append(self._backends[key].running())
         return Model(self._backends[key], terms, self._cache, self._wallet, self._metrics)
