@@ -1,5 +1,6 @@
 """`judgeloop launch slurm` on a real controller."""
 
+import json
 import os
 import re
 import sys
@@ -15,7 +16,7 @@ from judgeloop_common.recipe import Recipe, load_recipe
 from tests.deploy.cluster import Cluster
 from tests.deploy.hub import Hub
 from tests.support.runs import VOWELS, read_json, read_lines, write_recipe
-from tests.support.services import wait_for
+from tests.support.services import VLLM_CPU, wait_for
 
 deploy = pytest.mark.deploy
 PATIENCE = 400
@@ -186,6 +187,20 @@ def test_each_task_has_a_judge_and_a_cancelled_trainer_takes_them_along(controll
     assert read_json(user.run_dir / "manifest.json")["starts"][0]["grader_hashes"].keys() == {"task", "b c"}
     assert (user.run_dir / f"checkpoints/global_step_{len(user.steps())}").exists()
     assert "Submitted" not in user.log("slurm")
+
+
+@deploy
+def test_a_judge_and_a_rollout_job_each_start_vllm_from_the_one_download(controller, user):
+    rubric = {"grader": "rubric", "criteria": ["It is polite."], "reasons": False}
+    judge = {"backend": {"kind": "vllm", "model": "lab/tiny", "vllm": VLLM_CPU}, "tasks": {"task": rubric}}
+    settings = {"judge": judge | {"max_output_tokens": 200}, "rollout": {"engine": "vllm", "vllm": VLLM_CPU}}
+    user.launch(*(f"{key}={json.dumps(value)}" for key, value in settings.items()), "model.device=cpu")
+    requests = len(user.hub.requests)
+    gpus = {role: "gres:gpu:1" in controller.details(job) for job, role, _ in controller.jobs()}
+    assert gpus == {"judge": True, "rollout": True, "trainer": False}
+    wait_for(lambda: not controller.jobs(), 3 * PATIENCE)
+    assert (user.steps(), "Submitted" in user.log("slurm")) == ([1, 2, 3], False)
+    assert (len(user.hub.requests), list(user.home.iterdir())) == (requests, [])
 
 
 @deploy
