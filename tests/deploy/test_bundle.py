@@ -15,6 +15,7 @@ PROJECT = {
 model: {name: ../models/tiny, chat_template: chat.jinja}
 data: {train: ["../rows/*/part-*.jsonl", "hf://datasets/a/b/c.jsonl"], val: "../rows/val [1].jsonl"}
 include: [../words]
+environments: {desk: {kind: python, file: ../worlds/desk.py}}
 judge:
   tasks:
     task: {grader: weighted, parts: {own: {grader: python, file: ../graders/score.py}}}
@@ -31,6 +32,8 @@ judge:
     "graders/style/rules.py": "from . import more\n",
     "graders/style/rules.txt": "",
     "graders/unused.py": "import scipy\n",
+    "worlds/desk.py": "import orders\n",
+    "worlds/orders.py": "",
     "words/list.txt": "",
     "words/keys.env": "",
 }
@@ -69,6 +72,7 @@ def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_p
 
 def test_only_the_keys_that_a_recipe_uses_go_along(recipe_path, monkeypatch):
     azure = {"AZURE_OPENAI_ENDPOINT": "http://127.0.0.1:1", "AZURE_OPENAI_MODEL": "m"}
+    assert not needed_variables(load_recipe(Recipe, recipe_path, ["judge.tasks.task.grader=equivalence"]))
     for name, value in (
         azure | dict.fromkeys(["AZURE_OPENAI_API_KEY", "OPENAI_API_KEY", "MINE"], "k")
     ).items():

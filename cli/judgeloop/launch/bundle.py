@@ -16,7 +16,6 @@ from judgeloop_common.recipe import Recipe, dump_recipe
 from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.data import Source
 from judgeloop_common.recipe.model import ModelConfig
-from judgeloop_common.recipe.tasks import PythonTask
 
 _FOR_LAUNCHERS = ("include", "slurm", "kubernetes", "hf_jobs")
 
@@ -61,8 +60,8 @@ class Bundle:
                 self._relocate(*pair)
 
     def _new_paths(self, section: BaseModel) -> dict[str, str]:
-        if isinstance(section, PythonTask):
-            return {"file": self._code_name(section.file)}
+        if file := getattr(section, "file", None):  # a grader's or an environment's
+            return {"file": self._code_name(file)}
         if isinstance(section, Source) and self._carries(section.path):
             return {"path": self._carry_data(section.path)}
         if isinstance(section, EmbeddedBackend | VllmBackend) and self._carries(section.model):

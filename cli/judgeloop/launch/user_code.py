@@ -1,4 +1,4 @@
-"""A recipe's Python graders, and what they import. The files are read, never run."""
+"""A recipe's Python graders and environments, and what they import. The files are read, never run."""
 
 import ast
 import os
@@ -14,7 +14,7 @@ from judgeloop_common.recipe.tasks import PythonTask, leaves
 @dataclass
 class UserCode:
     files: set[Path] = field(default_factory=set)
-    """The graders, the modules and packages beside them that they import, and the recipe's `include`."""
+    """Those that the recipe names, the modules and packages beside them that they import, and `include`."""
     libraries: dict[str, Path] = field(default_factory=dict)
     """Each other module that they import and Python lacks, with a file that imports it."""
 
@@ -25,6 +25,9 @@ def find_user_code(recipe: JudgeRecipe) -> UserCode:
         for grader, _ in leaves(task):
             if isinstance(grader, PythonTask):
                 _follow(grader.file, found)
+    for environment in recipe.environments.values():
+        if file := getattr(environment, "file", None):
+            _follow(file, found)
     for path in recipe.include:
         found.files.update(files_at(path))
     return found
@@ -43,14 +46,14 @@ def files_at(path: Path) -> list[Path]:
     return sorted(file for file in files if file.is_file())
 
 
-def _follow(grader: Path, found: UserCode) -> None:
-    waiting, seen = files_at(grader), set()
+def _follow(entry: Path, found: UserCode) -> None:
+    waiting, seen = files_at(entry), set()
     while waiting:
         if (file := waiting.pop()) in seen:
             continue
         seen.add(file)
         for name in _imports(file) - sys.stdlib_module_names if file.suffix == ".py" else ():
-            module, package = grader.parent / f"{name}.py", grader.parent / name
+            module, package = entry.parent / f"{name}.py", entry.parent / name
             if module.is_file():
                 waiting.append(module)
             elif any(package.rglob("*.py")):

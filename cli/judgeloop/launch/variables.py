@@ -6,7 +6,7 @@ from judgeloop_common.auth import TOKEN_VARIABLE
 from judgeloop_common.logs import LEVEL_VARIABLE
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
-from judgeloop_judge.backends.urls import endpoints, find_route
+from judgeloop_judge.backends.urls import endpoint_url, endpoints, find_route
 
 _MODEL_NAMES = ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_MODEL", "JUDGE_API_BASE", "JUDGE_MODEL")
 _ENTRA = ("AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_TENANT_ID")
@@ -33,7 +33,8 @@ def needed_variables(recipe: Recipe) -> dict[str, str]:
 
 def _of_backend(backend: OpenAIBackend) -> set[str]:
     names = {*_MODEL_NAMES, *(_ENTRA if backend.auth == "entra" else ())}
-    names |= {e.api_key_env or find_route(e, backend.api).key_variable for e in endpoints(backend)}
+    for endpoint in filter(endpoint_url, endpoints(backend)):  # a judge may need no model
+        names.add(endpoint.api_key_env or find_route(endpoint, backend.api).key_variable)
     return names | ({"AZURE_OPENAI_AD_TOKEN"} if "AZURE_OPENAI_API_KEY" in names else set())
 
 

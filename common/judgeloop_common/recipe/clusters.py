@@ -104,7 +104,7 @@ class HfJobsConfig(Section):
     image: Annotated[str, Field(min_length=1)] = "python:3.12"
     """A public image with `python3` (3.11.4 or later) and pip."""
     requirements: RecipePath | None = None
-    """A pip requirements file, for what your Python graders import."""
+    """A pip requirements file, for what your Python files import."""
     secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
     """Names of more environment variables to pass. Those of the judge, tracker and mirror go anyway."""
     namespace: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None

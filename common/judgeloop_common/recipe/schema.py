@@ -60,7 +60,7 @@ class JudgeRecipe(Section):
     trainer: Listener = Listener()
     """Where the trainer serves status, control and metrics."""
     include: list[RecipePath] = []
-    """Files and folders that `launch` carries along with the Python graders, such as a word list."""
+    """Files and folders that `launch` carries along with your Python files, such as a word list."""
     slurm: SlurmConfig = SlurmConfig()
     """The jobs of `launch slurm`."""
     kubernetes: KubernetesConfig = KubernetesConfig()

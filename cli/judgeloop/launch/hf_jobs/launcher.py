@@ -122,6 +122,9 @@ def _check(recipe: Recipe, empty: Path) -> Report:
     )
     if carried:
         report.add("Mirror", describe_mirror(recipe.mirror, steps))
+    for name, environment in recipe.environments.items():
+        if environment.kind != "python":
+            report.warnings.append(f"The job will lack any local server or folder of the environment {name}.")
     for host in _local_addresses(recipe):
         report.warnings.append(f"The recipe calls {host}, which in the job is the job's own machine.")
     return report

@@ -20,6 +20,7 @@ def extras(recipe: Recipe) -> list[str]:
         "train": True,
         "vllm": any(launch.command[0] == "vllm" for launch in vllm_launches(recipe).values()),
         "azure": any(isinstance(b, OpenAIBackend) and b.auth == "entra" for b in recipe.judge.backends),
+        "agents": "mcp" in {str(environment.kind) for environment in recipe.environments.values()},
         "tracking": recipe.tracking.tensorboard or recipe.tracking.wandb,
     }
     return [extra for extra, needed in wanted.items() if needed]

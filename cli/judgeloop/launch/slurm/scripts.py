@@ -25,7 +25,7 @@ _CACHES = {
 }
 _PATH_KEYS = (
     *("run_dir", "mirror", "path", "name", "tokenizer", "adapter", "model"),
-    *("cache", "cert", "key", "lora_dir", "adapter_dir"),
+    *("cache", "cert", "key", "lora_dir", "adapter_dir", "cwd"),
 )
 _SUPERVISOR = "lib/judgeloop/launch/slurm/supervise.sh"
 
