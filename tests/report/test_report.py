@@ -174,6 +174,7 @@ def test_a_very_long_run_has_a_bounded_chart_that_reaches_its_end(run):
         ({"judge": 12}, {"max_concurrency": 64}, "=7 (now 1) with judge.max_concurrency=128 (now 64)"),
         ({"rollout": 4, "judge": 0}, {"staleness": 0}, "for samples: train.max_staleness=1 (now 0)"),
         ({"rollout": 4}, {"staleness": 4}, "the engine needs 2.0x the pace"),
+        ({"environment": 4}, {}, "for the environment: raise its max_parallel"),
         ({"validation": 4, "judge": 1}, {}, "for validation: validate on fewer rows"),
     ],
 )

@@ -12,7 +12,14 @@ from judgeloop_trainer.report.run import Record, Run
 ONE_OFF_CAUSES = ("startup", "replay", "pause")
 _RECENT_STEPS = 50
 _SLIGHT = 0.05
+_AWAITED = {
+    "judge": "the judge",
+    "rollout": "samples",
+    "environment": "the environment",
+    "checkpoint": "checkpoints",
+}
 _REMEDIES = {
+    "environment": "raise its max_parallel or train.max_staleness, or add servers",
     "validation": "validate on fewer rows, or raise train.val_every",
     "checkpoint": "raise train.save_every, or put run_dir on a faster disk",
     "publishing": "a train.max_staleness above 0 hides the upload, and a lower model.lora.rank shortens it",
@@ -46,7 +53,7 @@ def advice(run: Run) -> str | None:
         busy = total - seconds.get("judge", 0) - seconds.get("rollout", 0)
         speed_up = total / max(busy, total / 100)
         remedy = (_judge_remedy if cause == "judge" else _rollout_remedy)(run, lines, speed_up)
-    awaited = {"judge": "the judge", "rollout": "samples", "checkpoint": "checkpoints"}.get(cause, cause)
+    awaited = _AWAITED.get(cause, cause)
     return f"{span} the learner waited {seconds[cause] / total:.0%} of the time for {awaited}: {remedy}."
 
 

@@ -25,6 +25,7 @@ TIME_COLOURS = {
     "rollout": BLUE,
     "validation": ORANGE,
     "publishing": PINK,
+    "environment": "#c4503a",
     "checkpoint": "#c2a51c",
     "startup": GREY,
     "replay": "#a5785a",
