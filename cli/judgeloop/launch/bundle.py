@@ -16,6 +16,7 @@ from judgeloop_common.recipe import Recipe, dump_recipe
 from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.data import Source
 from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.recipe.tool_servers import McpConfig
 
 _FOR_LAUNCHERS = ("include", "slurm", "kubernetes", "hf_jobs")
 
@@ -62,6 +63,8 @@ class Bundle:
     def _new_paths(self, section: BaseModel) -> dict[str, str]:
         if file := getattr(section, "file", None):  # a grader's or an environment's
             return {"file": self._code_name(file)}
+        if isinstance(section, McpConfig) and section.cwd and section.cwd.is_relative_to(self._code_root):
+            return {"cwd": self._code_name(section.cwd)}
         if isinstance(section, Source) and self._carries(section.path):
             return {"path": self._carry_data(section.path)}
         if isinstance(section, EmbeddedBackend | VllmBackend) and self._carries(section.model):

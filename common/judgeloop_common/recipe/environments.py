@@ -1,11 +1,12 @@
 """The recipe's `environments` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from judgeloop_common.recipe.base import RecipePath
 from judgeloop_common.recipe.episodes import EpisodeConfig
+from judgeloop_common.recipe.tool_servers import McpConfig, OpenEnvConfig
 
 
 class PythonEnvironment(EpisodeConfig):
@@ -19,4 +20,4 @@ class PythonEnvironment(EpisodeConfig):
     """Keyword arguments of its constructor."""
 
 
-EnvironmentConfig = PythonEnvironment
+EnvironmentConfig = Annotated[PythonEnvironment | OpenEnvConfig | McpConfig, Field(discriminator="kind")]

@@ -15,7 +15,7 @@ import pyarrow as pa
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import sync
 
-VERSION = 3
+VERSION = 4
 """Raise it when the schema changes, or when the same file would be read as other rows."""
 
 SCHEMA = pa.schema(

@@ -12,10 +12,16 @@ _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # `cat` leaves byte-order marks between
 _READ_AHEAD = 2**16
 
 
+class Arguments(dict[str, Any]):
+    """Those of a tool's call, in which a null is a value."""
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"`{key}` is given twice")
+    if isinstance(fields.get("arguments"), dict) and "name" in fields:
+        fields["arguments"] = Arguments(fields["arguments"])
     return fields
 
 

@@ -15,6 +15,7 @@ from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.recipe.data import RowFormat
 from judgeloop_common.templates import Sandbox
 from judgeloop_trainer.data.columns import by_column_name, column_name, look_up
+from judgeloop_trainer.data.json_rows import Arguments
 
 Message = dict[str, Any]
 
@@ -110,6 +111,8 @@ def _variables(template: str) -> set[str]:
 
 def _plain(value: Any) -> Any:
     """The value as JSON can hold it. Parquet also has dates, decimals, bytes and NaN."""
+    if isinstance(value, Arguments):
+        return value
     if isinstance(value, dict):
         return {str(key): plain for key, item in value.items() if (plain := _plain(item)) is not None}
     if isinstance(value, list | tuple):

@@ -13,6 +13,8 @@ from judgeloop_trainer.environments.base import Environment
 
 _CLASSES = {
     "python": "user_class.UserEnvironment",
+    "openenv": "openenv.OpenEnv",
+    "mcp": "mcp_environment.McpEnvironment",
 }
 """Imported when they are used, since some need the `agents` extra."""
 

@@ -7,10 +7,25 @@ Whatever the policy does wrong is an `Observation`. An environment's own trouble
 - `InputError`: the recipe or the row is wrong. The run ends.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+DEADLINE: ContextVar[asyncio.Timeout] = ContextVar("deadline")
+"""The `timeout_seconds` of the episode that this task plays."""
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """For waiting behind the run's own episodes, which is no sign that the environment has failed."""
+    deadline, now = DEADLINE.get(), asyncio.get_running_loop().time
+    left = (when := deadline.when()) and when - now()
+    deadline.reschedule(None)
+    yield
+    deadline.reschedule(left and now() + left)
 
 
 class EpisodeFailed(Exception):

@@ -17,6 +17,7 @@ from judgeloop_common.recipe.episodes import EpisodeConfig
 from judgeloop_common.v1.rollout_pb2 import GenerateResponse
 from judgeloop_trainer.environments.actions import Actions, Call, Mistake, without_thinking
 from judgeloop_trainer.environments.base import (
+    DEADLINE,
     Assignment,
     Environment,
     Episode,
@@ -156,6 +157,7 @@ class Player:
         now = asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(self.config.timeout_seconds) as limit:
+                DEADLINE.set(limit)
                 yield lambda seconds: limit.reschedule(seconds and now() + seconds)
         except TimeoutError:
             raise UnavailableError(

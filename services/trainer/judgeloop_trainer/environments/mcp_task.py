@@ -1,0 +1,83 @@
+"""A row as an MCP task, in the form that hud gives them. It can name only what the recipe allows."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.tool_servers import McpCalls, McpConfig, McpServer
+
+
+class McpTask(BaseModel):
+    mcp_config: dict[str, McpServer] = {}
+    setup_tool: McpCalls = []
+    evaluate_tool: McpCalls = []
+    agent_tools: list[str] | None = None
+    system_prompt: str = ""
+
+
+def read_task(fields: Mapping[str, Any], config: McpConfig) -> McpTask:
+    """The recipe's servers take the place of the row's, and its other settings fill the row's gaps."""
+    servers = config.servers or _unpacked("mcp_config", fields.get("mcp_config"))
+    if not servers:
+        raise InputError("it has no `mcp_config`. Add one, or give the environment `servers`.")
+    written = {"mcp_config": servers, "system_prompt": fields.get("system_prompt", "")}
+    if isinstance(servers, dict):
+        written["mcp_config"] = {name: _without(each, "type", "transport") for name, each in servers.items()}
+    for name in ("setup_tool", "evaluate_tool"):
+        calls = _unpacked(name, fields.get(name)) or getattr(config, name)
+        written[name] = [_call(name, call) for call in (calls if isinstance(calls, list) else [calls])]
+    tools = _unpacked("agent_tools", fields.get("agent_tools"))
+    try:
+        task = McpTask.model_validate(written | {"agent_tools": tools or config.agent_tools})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+    if not (task.evaluate_tool or config.judge_weight):
+        raise InputError("nothing would reward it. Add an `evaluate_tool`, or set `judge_weight`.")
+    for name, server in task.mcp_config.items():
+        if not config.servers:
+            _refuse_unless_allowed(name, server, config)
+        if unset := sorted(server.variables - os.environ.keys()):
+            raise InputError(f"the server `{name}` needs the variable {unset[0]}, which is not set.")
+    return task
+
+
+def _refuse_unless_allowed(name: str, server: McpServer, config: McpConfig) -> None:
+    """A command counts whole and with the variables that it is given, since any of them can run code."""
+    command = [server.command, *server.args]
+    if server.command and command not in config.allow_commands:
+        wanted, setting = json.dumps(command), "allow_commands"
+    elif server.url and server.url not in config.allow_urls:
+        address, query, _ = server.url.rpartition("@")[2].partition("?")  # the rest may be a secret
+        wanted, setting = address + query, "allow_urls"
+    elif others := sorted({*server.variables, *server.env} - {*config.allow_variables}):
+        wanted, setting = ", ".join(others), "allow_variables"
+    else:
+        return
+    raise InputError(f"its server `{name}` names {wanted}. If you trust that, add it to `{setting}`.")
+
+
+def _call(name: str, call: Any) -> Any:
+    """hud also stores a call's `id` and `_meta`."""
+    if not isinstance(call := _unpacked(name, call), dict):
+        return call
+    return {"name": call.get("name"), "arguments": _unpacked("arguments", call.get("arguments")) or {}}
+
+
+def _without(server: Any, *keys: str) -> Any:
+    if not isinstance(server, dict):
+        return server
+    return {key: value for key, value in server.items() if key not in keys and value is not None}
+
+
+def _unpacked(name: str, value: Any) -> Any:
+    """A dataset on the Hub holds nested fields as JSON in a string."""
+    try:
+        return json.loads(value.strip() or "null") if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InputError(f"its `{name}` is text, but not valid JSON.") from None

@@ -1,0 +1,196 @@
+"""OpenEnv's wire protocol, and the queue for a server's few sessions.
+
+The `openenv` package is not used: its dependencies conflict with those of training.
+"""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from judgeloop_common.auth import is_loopback
+from judgeloop_common.errors import InputError, UnavailableError, summarize
+from judgeloop_trainer.environments.base import EpisodeFailed, off_the_clock
+
+_MAX_MESSAGE_BYTES = 2**26
+_CONNECT_SECONDS = _CLOSE_SECONDS = _DOWN_SECONDS = 5
+_FULL_SECONDS = 0.25
+
+
+class Refusal(Exception):
+    """The server's answer is an error message."""
+
+    def __init__(self, details: Mapping[str, Any]) -> None:
+        super().__init__(f"{details.get('code')}: {details.get('message')!s:.300}")
+        self.code, self.details = details.get("code"), details
+
+    def blaming(self, url: str) -> Exception:
+        """What it means, if it is not the policy's doing."""
+        away = self.code in ("CAPACITY_REACHED", "FACTORY_ERROR", "SESSION_ERROR")
+        return (UnavailableError if away else EpisodeFailed)(f"The OpenEnv server {url} says {self}")
+
+
+class Session:
+    """One connection, to which the server gives one instance of its environment."""
+
+    def __init__(
+        self, url: str, http: aiohttp.ClientSession, socket: aiohttp.ClientWebSocketResponse
+    ) -> None:
+        self.url, self._http, self._socket = url, http, socket
+        self._replies: asyncio.Queue[str | None] = asyncio.Queue()
+        self._reader = asyncio.create_task(self._read())
+
+    async def _read(self) -> None:
+        """aiohttp answers pings only while it reads, and a server would hang up during a long turn."""
+        try:
+            async for message in self._socket:
+                if message.type is aiohttp.WSMsgType.TEXT:
+                    self._replies.put_nowait(message.data)
+        finally:
+            self._replies.put_nowait(None)
+
+    async def ask(self, kind: str, data: Mapping[str, Any]) -> dict[str, Any]:
+        """The `observation`, `reward` and `done` that answer a reset or a step."""
+        with suppress(ConnectionError):  # a server that is full has said so, and hung up
+            await self._socket.send_json({"type": kind, "data": data})
+        if (text := await self._replies.get()) is None:
+            raise UnavailableError(f"The OpenEnv server {self.url} closed the connection.")
+        with suppress(ValueError):
+            match json.loads(text):
+                case {"type": "error", "data": dict(details)}:
+                    raise Refusal(details)
+                case {"data": {"observation": dict()} as reply}:
+                    return dict(reply)
+        raise EpisodeFailed(f"{self.url} does not answer as an OpenEnv server does: {text[:100]!r}")
+
+    async def action_schema(self) -> dict[str, Any]:
+        with _reaching(self.url):
+            async with self._http.get(f"{self.url}/schema", raise_for_status=True) as response:
+                body = await response.read()
+        try:
+            return dict(json.loads(body)["action"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.url}/schema describes no `action`. Is it an OpenEnv server?") from None
+
+    async def close(self) -> None:
+        """The server hangs up once it has freed the session, and only then is there room for the next."""
+        try:
+            with suppress(ConnectionError, TimeoutError):
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await self._socket.send_json({"type": "close"})
+                    await self._reader
+        finally:
+            self._reader.cancel()
+
+
+@dataclass
+class _Replica:
+    url: str
+    capacity: float = math.inf
+    """Unknown until it refuses a session."""
+    taken: int = 0
+    full_until: float = 0
+    down_until: float = 0
+
+
+class Replicas:
+    """Episodes wait in order for a session, and get it as soon as another episode ends."""
+
+    def __init__(self, urls: Sequence[str], token: str | None) -> None:
+        self._replicas = [_Replica(url) for url in dict.fromkeys(urls)]
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._queue, self._freed = asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def session(self, reset: Mapping[str, Any]) -> AsyncIterator[tuple[Session, dict[str, Any]]]:
+        """A session, and its answer to the reset."""
+        while True:
+            async with self._place() as replica, AsyncExitStack() as stack:
+                try:
+                    session = await self._connect(replica.url, stack)
+                    first = await session.ask("reset", reset)
+                except Refusal as refusal:
+                    await stack.aclose()
+                    self._note_refusal(replica, refusal)
+                except UnavailableError as error:
+                    self._note_outage(replica, error)
+                else:
+                    replica.down_until = 0
+                    yield session, first
+                    replica.full_until = 0
+                    return
+
+    def _note_refusal(self, replica: _Replica, refusal: Refusal) -> None:
+        if refusal.code != "CAPACITY_REACHED":
+            if isinstance(error := refusal.blaming(replica.url), UnavailableError):
+                return self._note_outage(replica, error)
+            raise error from None
+        now = time.monotonic()
+        replica.capacity = refusal.details.get("max_sessions") or max(replica.taken - 1, 1)
+        replica.full_until = now + _FULL_SECONDS
+        alone = sum(each.taken for each in self._replicas) == 1
+        if alone and all(max(each.full_until, each.down_until) > now for each in self._replicas):
+            raise UnavailableError(f"The OpenEnv server {replica.url} is full of others' sessions.") from None
+        return None
+
+    def _note_outage(self, replica: _Replica, error: UnavailableError) -> None:
+        now = time.monotonic()
+        replica.capacity, replica.down_until = math.inf, now + _DOWN_SECONDS  # it may come back larger
+        if all(each.down_until > now for each in self._replicas):
+            raise error from None
+
+    @asynccontextmanager
+    async def _place(self) -> AsyncIterator[_Replica]:
+        with off_the_clock():
+            async with self._queue:
+                while not (replica := self._with_room()):
+                    self._freed.clear()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_FULL_SECONDS):
+                            await self._freed.wait()
+        replica.taken += 1
+        try:
+            yield replica
+        finally:
+            replica.taken -= 1
+            self._freed.set()
+
+    def _with_room(self) -> _Replica | None:
+        now = time.monotonic()
+        up = [each for each in self._replicas if each.down_until <= now] or self._replicas
+        free = [each for each in up if each.taken < each.capacity and each.full_until <= now]
+        return min(free, key=lambda each: (each.taken, each.down_until), default=None)
+
+    async def _connect(self, url: str, stack: AsyncExitStack) -> Session:
+        http = aiohttp.ClientSession(
+            headers=self._headers,
+            trust_env=not is_loopback(urlsplit(url).hostname or ""),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        )
+        await stack.enter_async_context(http)
+        with _reaching(url):
+            session = Session(url, http, await http.ws_connect(f"{url}/ws", max_msg_size=_MAX_MESSAGE_BYTES))
+        stack.push_async_callback(session.close)
+        return session
+
+
+@contextmanager
+def _reaching(url: str) -> Iterator[None]:
+    try:
+        yield
+    except aiohttp.ClientResponseError as error:  # whose text could hold a proxy's password
+        if error.status in (401, 403):
+            raise InputError(
+                f"The OpenEnv server {url} answers {error.status}. Check the `url`, and the token that "
+                "`token_env` names."
+            ) from None
+        raise UnavailableError(f"The OpenEnv server {url} answers {error.status}.") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise UnavailableError(f"Cannot reach the OpenEnv server {url}: {summarize(error)}") from None

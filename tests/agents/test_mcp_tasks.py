@@ -1,0 +1,89 @@
+"""What a task file and a recipe may say about servers. Nothing is started."""
+
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from judgeloop.launch.bundle import Bundle
+from judgeloop.launch.variables import needed_variables
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_common.recipe.tool_servers import McpConfig, OpenEnvConfig
+from judgeloop_trainer.environments.mcp_task import read_task
+
+URL = "https://tools.example/mcp"
+CONFIG = McpConfig(
+    kind="mcp",
+    allow_commands=[["python", "server.py"]],
+    allow_urls=[URL],
+    allow_variables=["NOT_SET_ANYWHERE"],
+    evaluate_tool={"name": "evaluate"},
+)
+
+
+@pytest.mark.parametrize(
+    ("server", "message"),
+    [
+        ({"command": "python", "args": ["other.py"]}, r'\["python", "other.py"\].* `allow_commands`'),
+        ({"command": "python", "args": ["server.py", "-x"]}, "allow_commands"),
+        ({"command": "python", "args": ["server.py"], "env": {"PYTHONPATH": "."}}, "PYTHONPATH.* `allow_var"),
+        ({"command": "python", "args": ["server.py"], "cwd": "/"}, "unknown key `cwd`"),
+        ({"url": f"{URL}?key=secret"}, r"mcp\?\. If you trust that, add it to `allow_urls`"),
+        ({"url": URL, "headers": {"A": "${HOME}"}}, "HOME.* `allow_variables`"),
+        ({"url": URL, "headers": {"A": "${NOT_SET_ANYWHERE}"}}, "NOT_SET_ANYWHERE, which is not set"),
+        ({"url": URL, "command": "python"}, "either a `command` or a `url`"),
+        ("python", "mcp_config.s: "),
+    ],
+)
+def test_a_row_names_only_what_the_recipe_allows(server, message):
+    with pytest.raises(InputError, match=message):
+        read_task({"mcp_config": {"s": server}}, CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({}, "no `mcp_config`"),
+        ({"mcp_config": "{'s': 1}"}, "not valid JSON"),
+        ({"mcp_config": {"s": {"url": URL}}, "setup_tool": [{"arguments": {}}]}, "setup_tool.0.name"),
+        ({"mcp_config": {"s": {"url": URL}}, "evaluate_tool": "null"}, "nothing would reward it"),
+    ],
+)
+def test_a_broken_row_is_explained(row, message):
+    with pytest.raises(InputError, match=message):
+        read_task(row, McpConfig(kind="mcp", allow_urls=[URL]))
+
+
+def test_the_recipes_servers_replace_the_rows_and_its_calls_only_fill_gaps():
+    config = McpConfig(**CONFIG.model_dump() | {"servers": {"own": {"command": "mine"}}})
+    task = read_task({"mcp_config": {"s": {"command": "theirs"}}, "evaluate_tool": '{"name": "e"}'}, config)
+    assert (task.mcp_config, [call.name for call in task.evaluate_tool]) == (config.servers, ["e"])
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        {"url": URL, "headers": {"Authorization": "Bearer abc"}},
+        {"url": f"{URL}?key=abc"},
+        {"command": "x", "env": {"HUD_API_KEY": "abc"}},
+    ],
+)
+def test_a_recipe_holds_no_secret(server):
+    with pytest.raises(ValidationError, match="may hold a secret"):
+        McpConfig(kind="mcp", servers={"s": server})
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "http://me:abc@host", "http://host:port", []])
+def test_an_openenv_url_is_checked(url):
+    with pytest.raises(ValidationError):
+        OpenEnvConfig(kind="openenv", url=url)
+
+
+def test_a_launch_carries_the_server_and_its_variables(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "abc")
+    example = Path(__file__).parents[2] / "recipes/agents/mcp.yaml"
+    recipe = load_recipe(Recipe, example, ["environments.reach.allow_variables=[MY_KEY]"])
+    bundle = Bundle(recipe, inputs=True)
+    assert Path(bundle.settings["environments"]["reach"]["cwd"], "mcp_server.py").as_posix() in bundle.files
+    assert needed_variables(recipe) == {"MY_KEY": "abc"}
