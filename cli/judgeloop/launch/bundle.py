@@ -17,6 +17,7 @@ from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.data import Source
 from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.recipe.tool_servers import McpConfig
+from judgeloop_trainer.environments.harbor.archives import task_folders, task_paths
 
 _FOR_LAUNCHERS = ("include", "slurm", "kubernetes", "hf_jobs")
 
@@ -91,7 +92,8 @@ class Bundle:
         """A pattern stays one, below the last folder that it spells out."""
         path = Path(location)
         root = next(folder for folder in path.parents if folder.is_dir())
-        matches = [path] if path.exists() else map(Path, glob.glob(location, recursive=True))  # noqa: PTH207
+        matches = [path] if path.exists() else [*map(Path, glob.glob(location, recursive=True))]  # noqa: PTH207
+        matches = [file for task in task_folders(matches) for file in sorted(task_paths(task))] or matches
         place = self._place("data", root)
         self.files |= {f"{place}/{file.relative_to(root)}": file for file in matches if file.is_file()}
         return f"{place}/{path.relative_to(root)}"

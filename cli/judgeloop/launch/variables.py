@@ -6,7 +6,6 @@ from judgeloop_common.auth import TOKEN_VARIABLE
 from judgeloop_common.logs import LEVEL_VARIABLE
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
-from judgeloop_common.recipe.tool_servers import McpConfig, OpenEnvConfig
 from judgeloop_judge.backends.urls import endpoint_url, endpoints, find_route
 
 _MODEL_NAMES = ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_MODEL", "JUDGE_API_BASE", "JUDGE_MODEL")
@@ -26,7 +25,7 @@ def needed_variables(recipe: Recipe) -> dict[str, str]:
     if recipe.rollout.vllm.url:
         names.add(recipe.rollout.vllm.api_key_env)
     for environment in recipe.environments.values():
-        names |= environment.variables if isinstance(environment, McpConfig | OpenEnvConfig) else set()
+        names.update(getattr(environment, "variables", ()))
     if recipe.tracking.wandb:
         names.update(_WANDB)
     if (recipe.mirror or "").startswith("s3"):

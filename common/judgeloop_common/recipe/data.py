@@ -41,8 +41,8 @@ class Source(RowFormat):
     """One source of rows. The row format's keys default to the `data` section's, and "" or {} clears one."""
 
     path: Annotated[str, BeforeValidator(_to_location)]
-    """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet, or
-    hf://datasets/OWNER/NAME[@REVISION]/PATTERN."""
+    """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet,
+    hf://datasets/OWNER/NAME[@REVISION]/PATTERN, or a folder of Harbor tasks."""
     task: str | None = None
     """The judge's task for all of these rows, whatever they name themselves."""
     weight: PositiveFloat | None = None

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue
 
 from judgeloop_common.recipe.base import RecipePath
 from judgeloop_common.recipe.episodes import EpisodeConfig
+from judgeloop_common.recipe.harbor import HarborConfig
 from judgeloop_common.recipe.tool_servers import McpConfig, OpenEnvConfig
 
 
@@ -20,4 +21,6 @@ class PythonEnvironment(EpisodeConfig):
     """Keyword arguments of its constructor."""
 
 
-EnvironmentConfig = Annotated[PythonEnvironment | OpenEnvConfig | McpConfig, Field(discriminator="kind")]
+EnvironmentConfig = Annotated[
+    PythonEnvironment | OpenEnvConfig | McpConfig | HarborConfig, Field(discriminator="kind")
+]

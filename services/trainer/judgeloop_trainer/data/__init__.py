@@ -1,7 +1,7 @@
 """From the user's files to tokenised rows, in an order that a resumed run can repeat.
 
 locations   paths, patterns and Hub datasets  -> files
-formats     a file                            -> records: columns by name
+formats     a file                            -> records: columns by name. `harbor_tasks` makes one of a task
 prompts     a record                          -> messages, task, reference and other fields
 tokenising  those                             -> a table, which `cache` writes once and memory-maps
 dataset     the sources' tables               -> rows by index, in the order that `mixing` gives

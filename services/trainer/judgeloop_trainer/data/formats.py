@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from judgeloop_common.errors import InputError, summarize
+from judgeloop_trainer.data import harbor_tasks
 from judgeloop_trainer.data.csv_rows import read_csv
 from judgeloop_trainer.data.json_rows import read_json
 from judgeloop_trainer.data.text import RowError, read_lines
@@ -31,6 +32,11 @@ def read_records(name: str, path: Path, expected: Collection[str]) -> Iterator[t
                 raise RowError(
                     number, f'a row must be an object, {{"prompt": ...}}, not {str(record)[:40]!r}.'
                 )
+            if harbor_tasks.COLUMN in record:
+                try:
+                    record = harbor_tasks.row_of_archive(record[harbor_tasks.COLUMN])
+                except InputError as error:
+                    raise RowError(number, str(error)) from None
             if any(value not in (None, "") for value in record.values()):
                 yield number, record
     except RowError as error:
@@ -56,6 +62,8 @@ def blaming(name: str, number: int) -> Iterator[None]:
 
 
 def _read(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Any]]:
+    if path.suffix == harbor_tasks.SUFFIX:
+        return enumerate([{harbor_tasks.COLUMN: path.read_bytes()}], 1)
     with path.open("rb") as file:
         head = file.read(32)
     for mark, advice in _NOT_DATA.items():
@@ -75,7 +83,8 @@ def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     try:
         # Without a buffer size pyarrow reads a whole row group, which can be the whole file.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            for batch in file.iter_batches(batch_size=256, use_threads=False):
+            rows = 4 if harbor_tasks.COLUMN in file.schema_arrow.names else 256  # an archive may be large
+            for batch in file.iter_batches(batch_size=rows, use_threads=False):
                 yield from batch.to_pylist(maps_as_pydicts="strict")
     except (pa.ArrowException, ValueError, KeyError) as error:
         raise InputError(f"this is not a whole parquet file ({summarize(error)})") from None

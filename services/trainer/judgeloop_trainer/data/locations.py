@@ -7,6 +7,8 @@ from pathlib import Path
 
 from judgeloop_common.errors import InputError, UnavailableError, summarize
 from judgeloop_common.recipe.data import HUB_PREFIX
+from judgeloop_trainer.data.harbor_tasks import store_folder
+from judgeloop_trainer.environments.harbor.archives import task_folders
 
 _HUB_ADDRESS = re.compile(r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/\w+|[^/]+))?/(?P<pattern>.+)")
 
@@ -15,11 +17,14 @@ def find_files(location: str) -> dict[str, Path]:
     """The files in a fixed order, each under the name by which the user knows it."""
     if location.startswith(HUB_PREFIX):
         return _download(location)
+    names = [location] if Path(location).exists() else sorted(glob.glob(location, recursive=True))  # noqa: PTH207
+    if tasks := task_folders(map(Path, names)):
+        return {str(folder): store_folder(folder) for folder in tasks}
     if Path(location).is_dir():
         raise InputError(
-            f"{location} is a folder. Name a file in it, or a pattern such as {location}/*.jsonl."
+            f"{location} is a folder. It has no Harbor task. "
+            f"Name a file in it, or a pattern such as {location}/*.jsonl."
         )
-    names = [location] if Path(location).exists() else sorted(glob.glob(location, recursive=True))  # noqa: PTH207
     if not (files := {name: Path(name) for name in names if Path(name).is_file()}):
         raise InputError(f"There is no data file {location}.")
     return files

@@ -15,6 +15,7 @@ _CLASSES = {
     "python": "user_class.UserEnvironment",
     "openenv": "openenv.OpenEnv",
     "mcp": "mcp_environment.McpEnvironment",
+    "harbor": "harbor.environment.Harbor",
 }
 """Imported when they are used, since some need the `agents` extra."""
 

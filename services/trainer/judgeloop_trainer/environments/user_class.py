@@ -15,6 +15,8 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from judgeloop_common.errors import InputError, UnavailableError
@@ -41,7 +43,7 @@ class UserEnvironment:
         self._config = config
         digest = hashlib.sha256(read_text(config.file, "environment's file").encode()).hexdigest()
         self.fingerprint = [digest, config.class_name, config.options]
-        self._class = _load(config, f"judgeloop_user_environment_{digest[:8]}")
+        self._class = _load(config)
 
     def check(self, assignment: Assignment) -> None:
         pass
@@ -154,15 +156,21 @@ class _Thread:
                     result.set_exception(error)
 
 
-def _load(config: PythonEnvironment, module_name: str) -> Any:
-    spec = importlib.util.spec_from_file_location(module_name, config.file)
+def import_file(file: Path) -> ModuleType:
+    """Raises whatever the user's code does."""
+    name = f"judgeloop_user_code_{hashlib.sha256(file.read_bytes()).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, file)
     if not (spec and spec.loader):
-        raise InputError(f"The environment's file {config.file} is not a .py file.")
-    sys.path.append(str(config.file.parent))
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        raise ImportError("it is not a .py file")
+    sys.path.append(str(file.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load(config: PythonEnvironment) -> Any:
     try:
-        spec.loader.exec_module(module)
-        found = getattr(module, config.class_name)
+        found = getattr(import_file(config.file), config.class_name)
         inspect.signature(found).bind(**config.options)
         inspect.signature(found.step).bind(None, "action")
         if hasattr(found, "reset"):

@@ -1,0 +1,2 @@
+#!/bin/bash
+grep -c '^[0-9:]* ERROR' server.txt >count.txt

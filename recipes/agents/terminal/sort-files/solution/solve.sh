@@ -1,0 +1,2 @@
+#!/bin/bash
+mkdir tables notes && mv *.csv tables && mv *.md notes

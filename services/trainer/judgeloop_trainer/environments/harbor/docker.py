@@ -1,0 +1,162 @@
+"""Sandboxes as containers. All goes through the client's pipes, so the engine may be on another machine."""
+
+import asyncio
+import json
+import shutil
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_trainer.environments.base import EpisodeFailed
+from judgeloop_trainer.environments.harbor.programs import Finished, Keeper, run_program
+from judgeloop_trainer.environments.harbor.sandbox import ROOT, Sandbox, Spec
+
+_ANSWER_SECONDS = 60
+_BUILDS_AT_ONCE = 4
+
+_FIRST_PROCESS = "while read -t 86400; do while kill -9 -1 2>/dev/null; do read -t 0.01; done; echo ok; done"
+"""Ends all other processes at each line, with builtins, since a fork bomb leaves no room for a program.
+It ends with its input, or after a day of silence from a machine that vanished. Then the engine removes the
+container."""
+
+_PROXIES = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "all", "no")]
+_GUARDS = [
+    f"--user={ROOT}:65533",  # a group of its own closes the first process's pipes to the others
+    "--security-opt=no-new-privileges",
+    "--cap-drop=NET_RAW",
+    "--cap-drop=MKNOD",
+    "--no-healthcheck",
+    "--log-driver=none",
+    # The client would hand on the proxies in its settings, with their passwords.
+    *(f"--env={name}=" for name in (*_PROXIES, *map(str.upper, _PROXIES))),
+]
+
+
+class Docker:
+    def __init__(self, default_image: str) -> None:
+        self._default_image = default_image
+        self._images: dict[str, asyncio.Task[dict[str, Any]]] = {}
+        self._builds = asyncio.Semaphore(_BUILDS_AT_ONCE)
+        self.cpus = 1
+
+    def check(self, spec: Spec) -> None:
+        pass
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        if not shutil.which("docker"):
+            raise InputError(
+                "Harbor tasks need a sandbox, and there is no `docker` command. "
+                "Install Docker, or set `sandbox: bubblewrap` for tasks without an image."
+            )
+        engine = await _engine()
+        if not (engine.get("MemoryLimit") and engine.get("PidsLimit")):
+            raise InputError("This Docker engine cannot limit memory and processes. Give it those cgroups.")
+        self.cpus = engine["NCPU"]
+        try:
+            yield
+        finally:
+            for build in self._images.values():
+                build.cancel()
+            await asyncio.gather(*self._images.values(), return_exceptions=True)
+
+    def new(self) -> Sandbox:
+        return _Container(self)
+
+    async def image(self, spec: Spec) -> dict[str, Any]:
+        """Its description. Episodes share one build, which outlives any that gives up."""
+        name = spec.image or self._default_image
+        known = self._images.get(name)
+        if known is None or (known.done() and (known.cancelled() or known.exception())):
+            known = self._images[name] = asyncio.create_task(self._fetch(name, spec))
+        return await asyncio.shield(known)
+
+    def forget(self, spec: Spec) -> None:
+        """The image may have been pruned."""
+        name = spec.image or self._default_image
+        if name in self._images and self._images[name].done():
+            del self._images[name]
+
+    async def _fetch(self, name: str, spec: Spec) -> dict[str, Any]:
+        inspect = ("image", "inspect", "--", name)
+        if (found := await _docker(*inspect)).code != 0:
+            async with self._builds:
+                if spec.context:
+                    build = ("build", "--quiet", "--force-rm", "--label=judgeloop", f"--tag={name}", "-")
+                    context = await asyncio.to_thread(spec.context)
+                    made = await _docker(*build, seconds=spec.build_seconds, stdin=context)
+                else:
+                    made = await _docker("pull", "--quiet", "--", name, seconds=spec.build_seconds)
+            found = await _docker(*inspect) if made.code == 0 else made
+        if found.code != 0:
+            await _engine()
+            raise EpisodeFailed(f"Cannot {'build' if spec.context else 'pull'} {name}: {found.complaint}")
+        description: dict[str, Any] = json.loads(found.output)[0]
+        return description
+
+
+class _Container:
+    def __init__(self, docker: Docker) -> None:
+        self._docker, self._keeper = docker, Keeper()
+        self._name = f"judgeloop-{uuid.uuid4().hex}"
+        self._user = ROOT
+
+    async def start(self, spec: Spec) -> str | None:
+        image = await self._docker.image(spec)
+        settings = image.get("Config") or {}
+        self._user = settings.get("User") or ROOT
+        limits = [
+            f"--network={'bridge' if spec.network else 'none'}",
+            f"--cpus={min(spec.cpus, self._docker.cpus):.2f}",
+            f"--memory={spec.memory_mb}m",
+            f"--memory-swap={spec.memory_mb}m",
+            f"--pids-limit={spec.max_processes}",
+        ]
+        run = ["docker", "run", "--rm", "--interactive", "--label=judgeloop", f"--name={self._name}"]
+        program = ["--entrypoint=bash", image["Id"], "-c", _FIRST_PROCESS]
+        await self._keeper.start([*run, *limits, *_GUARDS, *program])
+        try:
+            await self._keeper.ask()
+        except EOFError as error:
+            self._docker.forget(spec)
+            await _engine()
+            raise EpisodeFailed(f"The container did not start: {error}") from None
+        return settings.get("WorkingDir") or None
+
+    async def run(
+        self, argv: Sequence[str], stdin: bytes, user: str | None, seconds: float
+    ) -> tuple[int | None, bytes]:
+        where = ("--interactive", "--workdir=/", f"--user={user or self._user}", self._name)
+        done = await _docker("exec", *where, *argv, seconds=seconds, stdin=stdin)
+        if done.code and done.errors:  # the client's, perhaps, which the policy must not be blamed for
+            state = await _docker("container", "inspect", "--format={{.State.Running}}", self._name)
+            if state.output.strip() != b"true":
+                raise UnavailableError(f"The container is gone: {done.complaint}")
+        return done.code, done.output + done.errors
+
+    async def stop_processes(self) -> None:
+        try:
+            await self._keeper.ask()
+        except EOFError as error:
+            raise UnavailableError(f"The container is gone: {error}") from None
+
+    async def close(self) -> None:
+        await self._keeper.close()
+
+
+async def _docker(*arguments: str, seconds: float = _ANSWER_SECONDS, stdin: bytes = b"") -> Finished:
+    return await run_program(["docker", *arguments], seconds, stdin)
+
+
+async def _engine() -> dict[str, Any]:
+    """Its description, if it answers."""
+    done = await _docker("info", "--format={{json .}}")
+    engine: dict[str, Any] = json.loads(done.output) if done.code == 0 else {}
+    if not engine.get("NCPU"):
+        why = " ".join(engine.get("ServerErrors") or [done.complaint])
+        raise UnavailableError(
+            f"Docker's engine does not answer ({why}). Start it, set DOCKER_HOST, or set another `sandbox`."
+        )
+    return engine

@@ -1,0 +1,117 @@
+"""This machine's programs, within limits of time and output. They are never a model's own commands."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from subprocess import PIPE
+
+from judgeloop_common.errors import UnavailableError
+from judgeloop_trainer.environments.harbor.sandbox import MAX_OUTPUT_BYTES
+
+_CLOSE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Finished:
+    code: int | None
+    """None if a limit ended it."""
+    output: bytes
+    errors: bytes
+
+    @property
+    def complaint(self) -> str:
+        return last_words(self.errors or self.output) or "there was no answer in time"
+
+
+def last_words(output: bytes) -> str:
+    return " ".join(output[-500:].decode(errors="replace").split())
+
+
+async def run_program(
+    argv: Sequence[str], seconds: float, stdin: bytes = b"", env: Mapping[str, str] | None = None
+) -> Finished:
+    try:
+        transport, reader = await asyncio.get_running_loop().subprocess_exec(
+            _Reader, *argv, env=env, cwd="/", start_new_session=True
+        )
+    except OSError as error:
+        raise _cannot_start(argv, error) from None
+    try:
+        pipe = transport.get_pipe_transport(0)
+        assert isinstance(pipe, asyncio.WriteTransport)
+        pipe.write(stdin)
+        pipe.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await reader.enough.wait()
+        code = transport.get_returncode() if reader.room >= 0 else None
+    finally:
+        _kill_group(transport.get_pid())
+        try:
+            await reader.exited.wait()
+        finally:
+            transport.close()
+    return Finished(code, bytes(reader.streams[1]), bytes(reader.streams[2]))
+
+
+class _Reader(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.streams, self.room = {1: bytearray(), 2: bytearray()}, MAX_OUTPUT_BYTES
+        self.enough, self.exited = asyncio.Event(), asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.streams[fd] += data[: max(self.room, 0)]
+        self.room -= len(data)
+        if self.room < 0:
+            self.enough.set()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.enough.set()
+
+
+class Keeper:
+    """A program that holds a sandbox until its input ends, and then removes it.
+
+    The kernel ends that input however the trainer dies, so a crash is cleaned up as a normal end is.
+    """
+
+    _process: asyncio.subprocess.Process | None = None
+
+    async def start(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                *argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd="/", start_new_session=True
+            )
+        except OSError as error:
+            raise _cannot_start(argv, error) from None
+
+    async def ask(self) -> str:
+        """Its answer to an empty line. Raises `EOFError`, with its last words, if it has ended."""
+        process = self._process
+        assert process and process.stdin and process.stdout and process.stderr
+        process.stdin.write(b"\n")
+        if line := await process.stdout.readline():
+            return line.decode(errors="replace").strip()
+        raise EOFError(last_words(await process.stderr.read()) or "it has ended")
+
+    async def close(self) -> None:
+        if (process := self._process) and process.stdin:
+            process.stdin.close()
+            with suppress(TimeoutError):  # it goes on alone
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await process.wait()
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _cannot_start(argv: Sequence[str], error: OSError) -> UnavailableError:
+    return UnavailableError(f"Cannot start {argv[0]}: {error.strerror}.")

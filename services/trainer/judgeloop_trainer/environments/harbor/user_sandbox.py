@@ -1,0 +1,85 @@
+"""A user's own class as a sandbox. docs/harbor.md describes its methods."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from typing import Any
+
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.recipe.harbor import HarborConfig
+from judgeloop_trainer.environments.base import EpisodeFailed
+from judgeloop_trainer.environments.harbor.sandbox import MAX_OUTPUT_BYTES, Sandbox, Spec
+from judgeloop_trainer.environments.user_class import import_file
+
+log = logging.getLogger(__name__)
+
+_METHODS = {"start": 1, "run": 4, "stop_processes": 0, "close": 0}
+"""With the number of their arguments."""
+
+
+class UserSandboxes:
+    def __init__(self, config: HarborConfig) -> None:
+        assert config.file
+        self._options = config.options
+        try:
+            self._class = getattr(import_file(config.file), config.class_name)
+            inspect.signature(self._class).bind(**config.options)
+            for name, count in _METHODS.items():
+                inspect.signature(method := getattr(self._class, name)).bind("self", *range(count))
+                if not inspect.iscoroutinefunction(method):
+                    raise TypeError(f"{name} is not async")
+        except Exception as error:  # a user's code can raise anything
+            raise InputError(
+                f"Cannot use `{config.class_name}` in {config.file}: {error!r:.300}. It must be a class that "
+                "takes the recipe's `options`, with the async methods start(spec), "
+                "run(argv, stdin, user, seconds), stop_processes() and close()."
+            ) from None
+
+    def check(self, spec: Spec) -> None:
+        pass
+
+    def running(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    def new(self) -> Sandbox:
+        with _blamed("__init__"):
+            return _UserSandbox(self._class(**copy.deepcopy(self._options)))
+
+
+class _UserSandbox:
+    def __init__(self, instance: Any) -> None:
+        self._instance = instance
+
+    async def start(self, spec: Spec) -> str | None:
+        with _blamed("start"):
+            workdir = await self._instance.start(spec)
+            return str(workdir) if workdir else None
+
+    async def run(
+        self, argv: Sequence[str], stdin: bytes, user: str | None, seconds: float
+    ) -> tuple[int | None, bytes]:
+        with _blamed("run"):
+            code, output = await self._instance.run(argv, stdin, user, seconds)
+            output = output.encode(errors="replace") if isinstance(output, str) else output
+            return None if code is None else int(code), bytes(output[:MAX_OUTPUT_BYTES])
+
+    async def stop_processes(self) -> None:
+        with _blamed("stop_processes"):
+            await self._instance.stop_processes()
+
+    async def close(self) -> None:
+        try:
+            await self._instance.close()
+        except Exception as error:
+            log.warning("A sandbox was not closed: %.300r", error)
+
+
+@contextmanager
+def _blamed(method: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a user's code can raise anything
+        kind = UnavailableError if isinstance(error, ConnectionError | TimeoutError) else EpisodeFailed
+        raise kind(f"The sandbox's {method} raised {error!r:.300}") from None
