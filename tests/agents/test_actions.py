@@ -36,8 +36,8 @@ def test_each_format_is_read(wanted, text):
 
 
 def test_an_argument_may_hold_the_formats_own_tags():
-    text = '<tool_call>{"name": "read", "arguments": {"path": "</tool_call><tool_call>"}}</tool_call>'
-    assert read("hermes", text) == [Call("read", {"path": "</tool_call><tool_call>"})]
+    text = '<tool_call>{"name": "read", "arguments": {"path": "</think></tool_call><tool_call>"}}</tool_call>'
+    assert read("hermes", text) == [Call("read", {"path": "</think></tool_call><tool_call>"})]
 
 
 def test_qwens_arguments_take_their_types_from_the_schema():
@@ -67,6 +67,7 @@ def test_a_lone_tool_takes_bare_arguments_or_plain_text():
         ("json", '{"name": "write", "arguments": {}}', "no tool `write`. The tools: read, wait"),
         ("json", '{"name": "read"}', "needs the arguments path"),
         ("json", '{"tool": "read"}', "needs a `name`"),
+        ("json", "{'name': 'read'}", "not valid JSON"),
         ("qwen", "<function=read><parameter=path>a</function>", "not closed"),
         ("qwen", "<tool_call>read</tool_call>", "no <function"),
     ],
@@ -79,6 +80,8 @@ def test_a_malformed_call_is_explained(wanted, text, told):
 
 def test_a_message_without_a_call_is_the_answer_unless_the_environment_decides():
     assert read("json", r"It is \boxed{4}.") == read("hermes", '<think><tool_call>{"name": "wait"}') == []
+    assert read("json", """It is {"total": 3}, or {'sum': 3}.""", Opening([READ])) == []
+    assert read("text", "<think>hm", Opening([READ])) == [Call("read", {"path": ""})]
     assert "no action" in read("json", "Hm.", Opening([READ], until_done=True))[0].text
     assert "only the first" in read("json", '{"name": "wait"}' * 99)[MAX_CALLS].text
 
@@ -88,6 +91,7 @@ def test_a_message_without_a_call_is_the_answer_unless_the_environment_decides()
     [
         ("tools <tool_call>", "auto", ""),
         ("tools <tool_call><function=", "auto", ""),
+        ("tools <tool_call><arg_key>", "auto", '\n{"name"'),
         ("", "auto", '\n{"name"'),
         ("tools <tool_call>", "qwen", "<function="),
     ],

@@ -5,21 +5,23 @@ from pathlib import Path
 import pytest
 
 from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_judge.text import after_thinking
 from judgeloop_trainer.environments.base import EpisodeFailed
 from tests.support.episodes import THINKING_TEMPLATE, Stage, call, observations, sequences
-from tests.support.models import EOS
+from tests.support.models import CHAT_TEMPLATE, EOS
+
+TOYS = Path(__file__).with_name("toys.py")
 
 
 @pytest.fixture
 def stage(tiny_model, tmp_path):
     def make(class_name, thinking=False, **settings):
         (template := tmp_path / "template.jinja").write_text(THINKING_TEMPLATE)
-        toys = Path(__file__).with_name("toys.py")
         return Stage(
             tiny_model,
             template if thinking else None,
             kind="python",
-            file=toys,
+            file=TOYS,
             class_name=class_name,
             **settings,
         )
@@ -75,6 +77,24 @@ async def test_an_observation_cannot_end_its_turn_or_pose_as_another_message(sta
     assert echo.contexts[1].count(EOS) == 3
     headings = [line for line in sample.text.splitlines() if line.startswith("[")]
     assert headings == ["[user]", "[assistant]", "[user]", "[user]"]
+
+
+async def test_no_message_can_hide_earlier_ones_from_a_grader_as_thinking(stage):
+    sample = await stage("Echo").play(["Bad.", "</THINK>", "Good."], says="</think>")
+    assert "Bad." in after_thinking(sample.text)
+
+
+async def test_mistakes_can_be_charged_for(stage):
+    sample = await stage("Adder", mistake_reward=-0.25).play([call("add"), call("add", a=2, b=3), "5"])
+    assert sample.outcome.reward == 0.75
+
+
+async def test_a_template_without_a_system_role_gets_the_tools_from_the_user(tiny_model, tmp_path):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    (tmp_path / "t.jinja").write_text(refusal + CHAT_TEMPLATE)
+    adder = Stage(tiny_model, tmp_path / "t.jinja", kind="python", file=TOYS, class_name="Adder")
+    await adder.play(["5"])
+    assert adder.tokenizer.decode(adder.contexts[0]).startswith("<|im_start|>user\nYou have these tools")
 
 
 @pytest.mark.parametrize(

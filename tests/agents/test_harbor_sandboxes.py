@@ -125,13 +125,22 @@ async def test_reward_json_wins_and_the_exit_code_is_ignored(staged, tmp_path):
     [
         ("echo oops", "no reward file.*oops"),
         (f"echo nan >{REWARD}", "finite"),
-        (f"echo 1 >{REWARD}; sleep 99", "did not end within 3 s"),
     ],
 )
 async def test_tests_that_give_no_reward_fail_the_episode(staged, tmp_path, test, reason):
     task = write_task(tmp_path, test, "verifier.timeout_sec = 3")
     with pytest.raises(EpisodeFailed, match=reason):
         await play(await staged(), task, f"echo 1 >{REWARD}")
+
+
+async def test_tests_that_overrun_score_0_unless_the_policy_did_nothing(staged, tmp_path):
+    stage, task = (
+        await staged(),
+        write_task(tmp_path, f"echo 1 >{REWARD}; sleep 99", "verifier.timeout_sec = 3"),
+    )
+    assert (await play(stage, task, "true")).outcome.reward == 0
+    with pytest.raises(EpisodeFailed, match="did not end within 3 s"):
+        await play(stage, task)
 
 
 async def test_a_hanging_command_ends_on_time_and_the_episode_goes_on(staged, tmp_path):

@@ -60,6 +60,13 @@ def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
     assert not Path("runs").exists()
 
 
+def test_a_second_judge_is_tried_and_counted_at_its_share(cli, recipe, provider):
+    second = "judge.tasks={kind@second: {grader: rubric, partial_credit: true}}"
+    report = cli("check", recipe, second, "oversight.second_judge_share=0.5")
+    assert "kind@second: scored" in report and len(provider.requests) == 2
+    assert f"{6 * 18 + 3 * 2} in all, 18 a step" in report
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

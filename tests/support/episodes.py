@@ -68,7 +68,7 @@ class Stage:
         assignment = Assignment(prompt, None, fields, seed)
         self.environment.check(assignment)
         player = Player(self.environment, self.config, self.tokenizer, {})
-        return await player.play(self.group, assignment, 0, speak, opened=lambda: None)
+        return await player.play(self.group, assignment, 0, speak)
 
 
 def observations(sample):

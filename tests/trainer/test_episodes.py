@@ -21,13 +21,15 @@ class Environment:
         open_now += 1
         self.plan = json.loads(pathlib.Path(__file__).with_name("plan.json").read_text())
         self.row, self.steps, self.crowd = row["prompt"], 0, open_now
-        if self.plan.get("down"):
+        if self.plan.get("down") in ("reset", self.row):
             raise ConnectionRefusedError("nobody home")
         return f"Seed {seed}."
 
     async def step(self, action):
         await asyncio.sleep(self.plan.get("delay", 0))
         self.steps += 1
+        if self.plan.get("down") == "step":
+            raise ConnectionRefusedError("nobody home")
         if action == self.plan.get("breaks_on"):
             raise {"bug": KeyError, "hang up": ConnectionResetError}[self.plan["by"]]("planted")
         return "Go on.", len(action) / 100, self.steps == 3
@@ -112,8 +114,26 @@ async def test_a_failed_episode_is_never_a_score_and_a_resume_plays_only_that_on
     assert [sample.reward for sample in samples(rig)] == [sample.reward for sample in unbroken]
 
 
-async def test_an_outage_is_waited_out_up_to_the_limit(rig, caplog):
-    set_up(rig, {"down": True})
+async def test_a_row_that_never_opens_is_not_taken_for_an_outage(rig):
+    set_up(rig, {"down": "train question 1"})
+    (metrics,) = await rig.train("train={steps: 1, max_failed_share: 0.5}")
+    assert metrics["endings"] == {"done": 4, "failed": 4}
+
+
+async def test_a_validation_that_lost_many_samples_has_no_reward(rig):
+    set_up(rig, {"down": "val question 1"})
+    (rig.folder / "val.jsonl").write_text('{"prompt": "val question 0"}\n{"prompt": "val question 1"}')
+    await rig.train("train.steps=1", f"data.val={rig.folder / 'val.jsonl'}")
+    assert [rig.summary[key] for key in ("status", "val_reward_after", "best_step")] == [
+        "finished",
+        None,
+        None,
+    ]
+
+
+@pytest.mark.parametrize("where", ["reset", "step"])
+async def test_an_outage_is_waited_out_up_to_the_limit(rig, caplog, where):
+    set_up(rig, {"down": where})
     with pytest.raises(UnavailableError, match=r"environment `task` has done no work .*nobody home"):
         await rig.train("train={steps: 1, outage_seconds: 1}")
     caplog.clear()

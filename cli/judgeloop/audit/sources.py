@@ -70,7 +70,11 @@ def _run_groups(run: Path, rows: int) -> Iterator[Group]:
     count = min(rows, len(paths))
     for path in (paths[round(i * (len(paths) - 1) / max(count - 1, 1))] for i in range(count)):
         step, taken = int(path.stem.removeprefix("step_")), Counter[str]()
-        groups = [group for group in RolloutLog.read(path).groups.values() if group.samples]
+        groups = [
+            group
+            for group in RolloutLog.read(path).groups.values()
+            if not all(s.lacks_episode for s in group.in_order())
+        ]
         for group in random.Random(step).sample(groups, len(groups)):
             taken[group.task] += 1
             if taken[group.task] <= math.ceil(rows / count):
@@ -83,8 +87,9 @@ def _run_groups(run: Path, rows: int) -> Iterator[Group]:
                         s.truncated,
                         f"{where}, sample {s.index}",
                         None,
-                        s.reward,
+                        s.judge_score,
                     )
                     for s in group.in_order()
+                    if not s.lacks_episode
                 ]
                 yield Group(group.task, group.prompt, group.reference, answers, step=step, identity=where)

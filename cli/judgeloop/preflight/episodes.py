@@ -57,7 +57,7 @@ async def _try(
     player = Player(environment, recipe.environments[name], tokenizer, recipe.data.chat_template_args)
     started = time.monotonic()
     async with environment.running():
-        sample = await player.play(group, _assignment(row), 0, say_nothing, opened=lambda: None)
+        sample = await player.play(group, _assignment(row), 0, say_nothing)
     assert sample.outcome
     return (
         f"{name}: {row.origin} opens with {contexts[0]:,} tokens, and doing nothing scored "

@@ -9,6 +9,7 @@ from judgeloop.preflight.judging import TaskUse
 from judgeloop.preflight.plan import Plan
 from judgeloop.preflight.report import Report
 from judgeloop_common.gpu import visible_gpus
+from judgeloop_common.routing import SECOND_JUDGE
 from judgeloop_judge.preflight import calls_per_group, estimate_cost
 
 # Parameters times tokens that a learner gets through in a second. The first is prime-rl's published
@@ -45,7 +46,7 @@ def describe_judging(plan: Plan, tasks: Mapping[str, TaskUse], parameters: int, 
 
 def _load(plan: Plan, name: str, use: TaskUse, share: float) -> _Load:
     config = plan.recipe.train
-    per_group = share * _calls(use, config.group_size)
+    per_group = share * use.share * _calls(use, config.group_size)
     validation = len(use.val_rows) * _calls(use, config.val_samples)
     calls = plan.groups_left * per_group + plan.validations_left * validation
     cost = None if use.usage else 0.0  # a deferred judge runs on the run's own hardware
@@ -53,7 +54,8 @@ def _load(plan: Plan, name: str, use: TaskUse, share: float) -> _Load:
         read = use.usage.input_tokens / use.usage.calls + plan.recipe.rollout.max_new_tokens
         written = use.usage.output_tokens / use.usage.calls
         cost = estimate_cost(plan.recipe.judge, name, calls * read, calls * written)
-    return _Load(calls, config.prompts_per_step * per_group, use.seconds, cost)
+    seconds = 0 if name.endswith(SECOND_JUDGE) else use.seconds  # no step waits for that one
+    return _Load(calls, config.prompts_per_step * per_group, seconds, cost)
 
 
 def _calls(use: TaskUse, samples: int) -> int:

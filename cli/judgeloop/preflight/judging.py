@@ -15,6 +15,7 @@ from judgeloop_common.recipe import JudgeRecipe, Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.recipe.tasks import Criterion, RubricTask, TaskConfig, leaves
+from judgeloop_common.routing import SECOND_JUDGE
 from judgeloop_common.rpc import STARTING
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.catalog import narrowed
@@ -51,6 +52,8 @@ class TaskUse:
     """None for a task of a running judge that the recipe does not describe."""
     train_rows: list[int]
     val_rows: list[int]
+    share: float = 1
+    """Of those rows' samples, how many it scores."""
     usage: pb.Usage | None = None
     seconds: float = 0
 
@@ -68,12 +71,16 @@ async def try_tasks(
         if not names:
             return {}
         uses = {name: TaskUse(configs[name], in_train.get(name, []), in_val.get(name, [])) for name in names}
+        for name, use in list(uses.items()):
+            if (second := name + SECOND_JUDGE) in configs:
+                share = recipe.oversight.second_judge_share
+                uses[second] = TaskUse(configs[second], use.train_rows, [], share)
         if not judge:
             served = {name: task.info for name, task in Judge(narrowed(recipe.judge, names)).tasks.items()}
         refuse_changes(recipe, graders={name: served[name].grader_hash for name in names})
         for name, use in uses.items():
             rows = _trial_rows([(train, use.train_rows), *([(val, use.val_rows)] if val else [])])
-            for line in await _try_task(recipe.judge, judge, name, use, rows):
+            for line in await _try_task(recipe.judge, judge, name, use, rows) if rows else ():
                 report.add("Judge", f"{name}: {line}")
     return uses
 
@@ -105,6 +112,8 @@ def _trial_rows(splits: list[tuple["Dataset", list[int]]]) -> dict[str, "Row"]:
         for size, index in zip(dataset.text_bytes()[indices].tolist(), indices, strict=True)
     ]
     entries.sort(key=lambda entry: entry[0])
+    if not entries:
+        return {}
     usual, dataset, index = entries[len(entries) // 2]
     median = dataset[index]
     most, dataset, index = entries[-1]

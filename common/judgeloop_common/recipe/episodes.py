@@ -14,6 +14,8 @@ class EpisodeConfig(Section):
     """What the environment's own reward is multiplied by."""
     judge_weight: float = 0
     """Unless it is 0, the judge's task of the same name grades the transcript, and adds this much of it."""
+    mistake_reward: float = 0
+    """Added to the environment's reward for each call that cannot be made. Make it negative to charge."""
     actions: ActionFormat = "auto"
     """How the policy calls a tool. `auto` is its chat template's own way, or else json."""
     max_turns: PositiveInt = 8

@@ -85,6 +85,12 @@ class Sample:
         return self.verdict.score if self.verdict else None
 
     @property
+    def judge_score(self) -> float | None:
+        """What another judge can be compared with: of an episode's reward, the judge's part if it has one."""
+        components = self.verdict.components if self.verdict and self.outcome else {}
+        return components.get("judge", self.reward)
+
+    @property
     def repetition(self) -> float:
         """The share of its pairs of tokens that have come before in it."""
         pairs = self.tokens[:-1].astype(np.int64) << 32 | self.tokens[1:]

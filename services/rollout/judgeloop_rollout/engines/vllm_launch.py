@@ -4,18 +4,20 @@ import asyncio
 import itertools
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import aiohttp
+from huggingface_hub import hf_hub_download
 
 from judgeloop_common.errors import UnavailableError
 from judgeloop_common.files import read_text
 from judgeloop_common.peft_files import CONFIG_FILE
 from judgeloop_common.recipe import RolloutRecipe
-from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.vllm_server import start_vllm
 from judgeloop_rollout.engines.vllm import VllmEngine
 
@@ -38,7 +40,8 @@ async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
                 longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
                 if recipe.environments:
                     wanted = max(environment.max_tokens for environment in recipe.environments.values())
-                    longest = max(longest, min(wanted, await asyncio.to_thread(_context, recipe.model)))
+                    context = await asyncio.to_thread(_context, recipe.model.name)
+                    longest = max(longest, int(min(wanted, context)))
                 config = config.model_copy(update={"max_model_len": longest})
             env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
             server = await stack.enter_async_context(
@@ -72,14 +75,14 @@ async def _connect(engine: VllmEngine, model: str, patience_seconds: float) -> N
             await asyncio.sleep(1)
 
 
-def _context(model: ModelConfig) -> int:
-    import transformers  # only episodes need it, and it takes seconds
-
-    from judgeloop_common.pretrained import context_length, loading
-
-    with loading(model.name):
-        trust = model.trust_remote_code
-        return context_length(transformers.AutoConfig.from_pretrained(model.name, trust_remote_code=trust))
+def _context(model: str) -> float:
+    """Read without transformers, which an image for vLLM need not give this service."""
+    try:
+        file = Path(model, "config.json") if Path(model).is_dir() else hf_hub_download(model, "config.json")
+        config = json.loads(Path(file).read_text())
+        return int(config.get("text_config", config)["max_position_embeddings"])
+    except (OSError, ValueError, KeyError, TypeError):  # vLLM will say what is wrong with the model
+        return math.inf
 
 
 def _flags(recipe: RolloutRecipe) -> list[str]:

@@ -4,24 +4,40 @@ import asyncio
 import hashlib
 import itertools
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.episodes import EpisodeConfig
+from judgeloop_common.v1.rollout_pb2 import GenerateResponse
 from judgeloop_trainer.coordinator.outage import Outage
 from judgeloop_trainer.coordinator.scoring import STRIKES
+from judgeloop_trainer.coordinator.turns import sample_seed
 from judgeloop_trainer.environments.base import Assignment, Environment, EpisodeFailed, SingleTurn
 from judgeloop_trainer.environments.episode import Player, Speaker
+from judgeloop_trainer.learner.messages import Tokens
 from judgeloop_trainer.samples import Group, Outcome, Sample, Verdict
 
 if TYPE_CHECKING:
     from judgeloop_trainer.tokenizer import PolicyTokenizer
 
-_REWARD_SETTINGS = {"kind", "reward_weight", "judge_weight", "actions", "max_turns", "max_tokens"}
+log = logging.getLogger(__name__)
+
+_REWARD_SETTINGS = {
+    "kind",
+    "reward_weight",
+    "judge_weight",
+    "mistake_reward",
+    "actions",
+    "max_turns",
+    "max_tokens",
+}
 
 
 def environment_hashes(recipe: Recipe, environments: Mapping[str, Environment]) -> dict[str, str | None]:
@@ -61,30 +77,62 @@ class Arena:
         self._player = Player(environment, config, tokenizer, recipe.data.chat_template_args)
         self._places = asyncio.Semaphore(config.max_parallel) if name else nullcontext()
         self._outage = Outage(f"environment `{name}`", recipe.train.outage_seconds)
+        self._seed = recipe.train.seed
+        self._known_good: tuple[Group, Sample] | None = None
+        self._probe: asyncio.Task[bool] | None = None
 
-    async def play(self, group: Group, seed: int, index: int, speak: Speaker) -> Sample | str:
+    async def play(self, group: Group, index: int, speak: Speaker) -> Sample | str:
         """The sample, or why there is none.
 
-        An environment that takes no episode is waited for. One that breaks off the same episode again and
-        again is taken to fail on that sample.
+        An episode that breaks off is played again. That counts against it only if the environment can
+        still play one that worked before. Otherwise it is an outage, which is waited out.
         """
-        assignment = Assignment(group.prompt, group.reference, group.extra, seed)
-        attempts, openings = itertools.count(), 0
-
-        def opened() -> None:
-            nonlocal openings
-            openings += 1
-            self._outage.end()
-
+        attempts, strikes = itertools.count(), 0
         async with self._places:
             while True:
                 try:
-                    return await self._player.play(group, assignment, index, speak, opened)
+                    sample = await self._player.play(group, self._assignment(group), index, speak)
                 except EpisodeFailed as failure:
                     return str(failure)
                 except InputError as error:
                     raise InputError(f"{error} (while playing {group.origin})") from None
                 except UnavailableError as error:
-                    if openings >= STRIKES:
-                        return str(error)
-                    await self._outage.endure(str(error), next(attempts))
+                    if await self._is_healthy():
+                        self._outage.end()
+                        log.warning("An episode of %s broke off: %s", group.origin, error)
+                        if (strikes := strikes + 1) == STRIKES:
+                            return str(error)
+                    await self._outage.endure(f"{error} ({group.origin})", next(attempts))
+                else:
+                    self._outage.end()
+                    self.remember(group, sample)
+                    return sample
+
+    def remember(self, group: Group, sample: Sample) -> None:
+        """After a resume the only episode left may be a bad one, so the caller must supply a good one."""
+        if sample.turns:
+            self._known_good = (group, sample)
+
+    async def _is_healthy(self) -> bool:
+        """Callers at one time share the probe."""
+        if self._known_good is None:
+            return False
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._replay(*self._known_good))
+        return await self._probe
+
+    async def _replay(self, group: Group, sample: Sample) -> bool:
+        replies = np.split(sample.tokens, np.cumsum([turn.sampled for turn in sample.turns])[:-1])
+
+        async def say_the_same(context: Tokens, turn: int, room: int) -> GenerateResponse:
+            return GenerateResponse(token_ids=replies[min(turn, len(replies) - 1)].tolist())
+
+        try:
+            await self._player.play(group, self._assignment(group), sample.index, say_the_same)
+        except (EpisodeFailed, UnavailableError):
+            return False
+        return True
+
+    def _assignment(self, group: Group) -> Assignment:
+        seed = sample_seed(self._seed, group.epoch, group.row, -1) % 2**31
+        return Assignment(group.prompt, group.reference, group.extra, seed)

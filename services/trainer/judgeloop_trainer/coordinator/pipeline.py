@@ -20,7 +20,7 @@ from judgeloop_trainer.coordinator.budget import Budget
 from judgeloop_trainer.coordinator.journey import Journey, Traffic
 from judgeloop_trainer.coordinator.sampling import Sampler
 from judgeloop_trainer.coordinator.scoring import Scorer
-from judgeloop_trainer.coordinator.turns import Turns, sample_seed
+from judgeloop_trainer.coordinator.turns import Turns
 from judgeloop_trainer.environments.base import Environment
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 from judgeloop_trainer.samples import Group, Outcome, Sample, Verdict, usage_from_proto
@@ -80,8 +80,10 @@ class Pipeline:
         )
 
     def recall(self, logs: Iterable[RolloutLog]) -> None:
-        """Give the scorer requests that were answered before this start."""
+        """Give the scorer and the arenas work that succeeded before this start."""
         for group in (group for log in logs for group in log.groups.values()):
+            for sample in group.in_order() if group.task in self.environments else ():
+                self._arenas[group.task].remember(group, sample)
             scored = [s for s in group.in_order() if s.verdict and s.verdict.status == "scored"]
             if scored and self._is_judged(group) and (task := self.scorer.tasks.get(group.task)):
                 asked = [sample for sample in scored if sample.verdict and sample.verdict.usage]
@@ -117,8 +119,7 @@ class Pipeline:
 
     async def _play(self, group: Group, index: int, order: Order, turns: Turns) -> Sample:
         arena = self._arenas[None if group.messages is None else group.task]
-        seed = sample_seed(self.recipe.train.seed, group.epoch, group.row, -1) % 2**31
-        played = await arena.play(group, seed, index, partial(turns.speak, index))
+        played = await arena.play(group, index, partial(turns.speak, index))
         if isinstance(played, Sample):
             return played
         nothing = np.empty(0, np.int32), np.empty(0, np.float32)

@@ -1,6 +1,7 @@
 """Scores the held-out rows under one policy version, through the same pipeline and log as training."""
 
 import asyncio
+import logging
 from typing import TYPE_CHECKING
 
 from judgeloop_trainer.coordinator.journey import Journey
@@ -12,6 +13,8 @@ from judgeloop_trainer.samples import VALIDATION_EPOCH
 
 if TYPE_CHECKING:
     from judgeloop_trainer.data import Dataset
+
+_log = logging.getLogger(__name__)
 
 _GROUPS_AT_ONCE = 1024
 
@@ -40,5 +43,11 @@ async def validate(data: "Dataset", version: int, pipeline: Pipeline, folder: Ru
         for _ in range(min(len(data), _GROUPS_AT_ONCE)):
             workers.create_task(work_through_rows())
     metrics = {"step": version, **sample_metrics(log)}
+    if metrics["samples_failed"] > recipe.train.max_failed_share * metrics["samples"]:
+        metrics["reward_mean"] = metrics["reward_std"] = None  # those that are left may be the easy ones
+        _log.warning(
+            "The validation at step %d has no reward: %d samples failed, more than train.max_failed_share.",
+            *(version, metrics["samples_failed"]),
+        )
     log.commit(metrics, {})
     return metrics

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.episodes import ActionFormat
 from judgeloop_trainer.environments.base import Opening, Tool
+from judgeloop_trainer.environments.messages import without_thinking
 
 MAX_CALLS = 16
 """In one message."""
@@ -39,14 +40,9 @@ class Mistake:
     text: str
 
 
-def without_thinking(text: str) -> str:
-    """What the policy only considered is no action."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 class Actions:
     def __init__(self, opening: Opening, wanted: ActionFormat, chat_template: str) -> None:
-        own = "qwen" if "<function=" in chat_template else "hermes" if "<tool_call>" in chat_template else ""
+        own = _own_format(chat_template)
         self._format = "text" if opening.plain_text else (own or "json") if wanted == "auto" else wanted
         self._tools = {tool.name: tool for tool in opening.tools}
         self._until_done = opening.until_done
@@ -88,9 +84,16 @@ class Actions:
         end = 0
         while start := _JSON_START.search(text, end):
             call, end = self._json_call(text, start.start())
-            yield call
+            if self._is_meant_as_a_call(text[start.start() : end if end > start.start() else None]):
+                yield call
             if end == start.start():  # whatever follows may be the inside of the broken one
                 return
+
+    def _is_meant_as_a_call(self, written: str) -> bool:
+        """A final answer may hold JSON too."""
+        tool, *others = self._tools.values()
+        keys = ["arguments", "parameters", *self._tools, *(() if others else _properties(tool))]
+        return self._until_done or any(f"{quote}{key}{quote}" in written for key in keys for quote in "\"'")
 
     def _json_call(self, text: str, start: int) -> tuple[Call | Mistake, int]:
         decoder = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
@@ -126,8 +129,7 @@ class Actions:
             yield self._checked(name.strip(), arguments)
 
     def _text(self, text: str) -> Iterator[Call]:
-        if text:
-            yield self._text_call(text)
+        yield self._text_call(text)  # even silence, or it would escape the environment's penalties
 
     def _text_call(self, text: str) -> Call:
         tool, *others = self._tools.values()
@@ -150,6 +152,13 @@ class Actions:
 
     def _malformed(self, why: str) -> Mistake:
         return Mistake(f"Error: {why}. Write:\n{_EXAMPLES[self._format]}")
+
+
+def _own_format(chat_template: str) -> str:
+    if "<function=" in chat_template:
+        return "qwen"
+    is_glm = "<arg_key>" in chat_template  # the same outer tag, with other contents
+    return "hermes" if "<tool_call>" in chat_template and not is_glm else ""
 
 
 def _properties(tool: Tool | None) -> Mapping[str, Any]:

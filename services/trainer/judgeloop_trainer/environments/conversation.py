@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from judgeloop_trainer.environments.messages import Message
 from judgeloop_trainer.learner.messages import Tokens, Turn, common_length
 
 if TYPE_CHECKING:
     from judgeloop_trainer.tokenizer import PolicyTokenizer
-
-Message = dict[str, Any]
 
 
 class Conversation:
@@ -34,9 +33,9 @@ class Conversation:
         """Places at which `_text` and `_sequence` are known to correspond, in characters and in tokens."""
 
     def hear(self, messages: Sequence[Message]) -> None:
-        self.messages += messages
-        defused = [each | {"content": self._tokenizer.defuse(each["content"])} for each in self.messages]
-        text = self._tokenizer.render(defused, self._template_args)
+        heard = [*self.messages, *messages]
+        defused = [each | {"content": self._tokenizer.defuse(each["content"])} for each in heard]
+        text, self.messages = self._tokenizer.render(defused, self._template_args), heard
         same = len(self._text if text.startswith(self._text) else os.path.commonprefix([text, self._text]))  # noqa: RUF071
         self._joints = [joint for joint in self._joints if joint[0] <= same]
         characters, tokens = self._joints[-1]

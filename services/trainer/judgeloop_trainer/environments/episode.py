@@ -2,20 +2,20 @@
 
 import asyncio
 import math
-import re
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from judgeloop_common.errors import UnavailableError
+from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe.episodes import EpisodeConfig
 from judgeloop_common.v1.rollout_pb2 import GenerateResponse
-from judgeloop_trainer.environments.actions import Actions, Call, Mistake, without_thinking
+from judgeloop_trainer.environments.actions import Actions, Call, Mistake
 from judgeloop_trainer.environments.base import (
     DEADLINE,
     Assignment,
@@ -23,17 +23,15 @@ from judgeloop_trainer.environments.base import (
     Episode,
     EpisodeFailed,
     Observation,
-    Opening,
     SingleTurn,
 )
-from judgeloop_trainer.environments.conversation import Conversation, Message
+from judgeloop_trainer.environments.conversation import Conversation
+from judgeloop_trainer.environments.messages import clipped, first_messages, transcript, without_thinking
 from judgeloop_trainer.learner.messages import Tokens
 from judgeloop_trainer.samples import Ending, Group, Outcome, Sample
 
 if TYPE_CHECKING:
     from judgeloop_trainer.tokenizer import PolicyTokenizer
-
-_LIKE_A_HEADING = re.compile(r"^(?=\W*\[(system|user|assistant|tool)\])", re.MULTILINE | re.IGNORECASE)
 
 
 class Speaker(Protocol):
@@ -53,20 +51,21 @@ class Player:
         if isinstance(self.environment, SingleTurn):
             self._max_tokens = sys.maxsize  # the engine's context is the only limit
 
-    async def play(
-        self, group: Group, assignment: Assignment, index: int, speak: Speaker, opened: Callable[[], object]
-    ) -> Sample:
-        """Raises the errors in `base`. `opened` is called once the environment has taken the episode."""
+    async def play(self, group: Group, assignment: Assignment, index: int, speak: Speaker) -> Sample:
+        """Raises the errors in `base`."""
         replies: list[GenerateResponse] = []
+        mistakes: list[Mistake] = []
         async with self._deadline() as set_deadline, self.environment.episode(assignment) as episode:
-            opened()
 
             async def reply(context: Tokens, room: int) -> GenerateResponse:
                 set_deadline(None)
                 replies.append(await speak(context, len(replies), room))
                 return replies[-1]
 
-            async def act(call: Call) -> Observation:
+            async def act(call: Call | Mistake) -> Observation:
+                if isinstance(call, Mistake):
+                    mistakes.append(call)
+                    return Observation(call.text)
                 set_deadline(self.config.timeout_seconds)
                 return await episode.call(call.tool, call.arguments)
 
@@ -88,10 +87,11 @@ class Player:
             text=answer,
         )
         if group.messages is not None:
-            first = [{"role": "user", "content": self._clipped(episode.opening.text)}]
+            first = [{"role": "user", "content": clipped(episode.opening.text, self.config.max_output_chars)}]
             messages = first[: bool(episode.opening.text)] + conversation.messages[told:]
             sample.text, sample.turns = transcript(messages), conversation.turns
-            sample.outcome = Outcome(ending, reward.score, dict(reward.components), messages)
+            score = reward.score + self.config.mistake_reward * len(mistakes)
+            sample.outcome = Outcome(ending, score, dict(reward.components), messages)
         return sample
 
     def _open(self, group: Group, episode: Episode) -> tuple[Actions, Conversation]:
@@ -99,7 +99,14 @@ class Player:
         tools = {"tools": actions.schemas} if actions.in_template else {}
         conversation = Conversation(self.tokenizer, group.prompt_ids, {**self.template_args, **tools})
         if group.messages is not None:
-            conversation.hear(self._first_messages(group.messages, episode.opening, actions.instructions))
+            text = clipped(episode.opening.text, self.config.max_output_chars)
+            first = partial(
+                first_messages, group.messages, episode.opening.system, actions.instructions, text
+            )
+            try:
+                conversation.hear(first(system_role=True))
+            except InputError:  # some templates refuse a system message
+                conversation.hear(first(system_role=False))
         if (length := len(conversation.context)) >= self._max_tokens:
             raise EpisodeFailed(
                 f"The prompt, the tools and the first observation have {length:,} tokens, and the context "
@@ -112,7 +119,7 @@ class Player:
         conversation: Conversation,
         actions: Actions,
         reply: Callable[[Tokens, int], Awaitable[GenerateResponse]],
-        act: Callable[[Call], Awaitable[Observation]],
+        act: Callable[[Call | Mistake], Awaitable[Observation]],
     ) -> Ending:
         seconds = 0.0
         for _ in range(self.config.max_turns):
@@ -125,9 +132,9 @@ class Player:
             results, done = [], False
             for call in calls:
                 started = time.monotonic()
-                seen = Observation(call.text) if isinstance(call, Mistake) else await act(call)
+                seen = await act(call)
                 seconds += time.monotonic() - started
-                results.append(self._clipped(seen.text))
+                results.append(clipped(seen.text, self.config.max_output_chars))
                 if (done := seen.done) or seconds >= self.config.max_seconds:
                     break
             if actions.in_template:
@@ -137,19 +144,6 @@ class Player:
             if done or seconds >= self.config.max_seconds:
                 return "done" if done else "time"
         return "turns"
-
-    def _first_messages(self, given: Sequence[Message], opening: Opening, instructions: str) -> list[Message]:
-        *messages, last = given
-        system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
-        system = _joined(opening.system or system, instructions)
-        last = last | {"content": _joined(last["content"], self._clipped(opening.text))}
-        return [*([{"role": "system", "content": system}] if system else []), *messages, last]
-
-    def _clipped(self, text: str) -> str:
-        limit = self.config.max_output_chars
-        if (excess := len(text) - limit) > 0:
-            text = f"{text[: limit // 2]}\n[{excess:,} characters left out]\n{text[limit // 2 + excess :]}"
-        return text.encode(errors="replace").decode()
 
     @asynccontextmanager
     async def _deadline(self) -> AsyncIterator[Callable[[float | None], None]]:
@@ -163,16 +157,3 @@ class Player:
             raise UnavailableError(
                 f"The environment did not answer within {self.config.timeout_seconds:g} s (timeout_seconds)."
             ) from None
-
-
-def transcript(messages: Sequence[Message]) -> str:
-    """What the judge reads. It has no thinking, and no message can pass for the start of another."""
-    texts = (
-        (m["role"], without_thinking(m["content"]) if m["role"] == "assistant" else m["content"])
-        for m in messages
-    )
-    return "\n\n".join(f"[{role}]\n{_LIKE_A_HEADING.sub('quoted: ', text)}" for role, text in texts if text)
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))

@@ -63,7 +63,7 @@ class SecondJudge:
                 verdict = Verdict.from_proto(reply, mask_rejected=True)
                 self._progress.budget.spent += reply.usage.cost
                 self._progress.folder.add_opinion(
-                    {"step": step, "group": group.id, "index": sample.index, "reward": _first_opinion(sample)}
+                    {"step": step, "group": group.id, "index": sample.index, "reward": sample.judge_score}
                     | {"status": verdict.status, "score": verdict.score, "cost": reply.usage.cost}
                     | {"rationale": verdict.rationale or verdict.reason or None}
                 )
@@ -76,9 +76,3 @@ class SecondJudge:
         if not self._warned:
             log.warning("A second opinion is missing, and training goes on: %s", reason)
         self._warned = True
-
-
-def _first_opinion(sample: Sample) -> float | None:
-    """Of an episode that the judge graded, only the judge's part can be compared."""
-    components = sample.verdict.components if sample.verdict and sample.outcome else {}
-    return components.get("judge", sample.reward)

@@ -66,6 +66,10 @@ class Inference:
         self._weights = self._adapter.weights.read_bytes() if self._adapter else b""
         self._tokenizer = PolicyTokenizer(recipe.model)
         self.rows = load_sources(recipe.data.val, recipe.data, self._tokenizer)
+        if name := next(filter(None, map(recipe.environment_for, self.rows.tasks)), None):
+            raise InputError(
+                f"`infer` plays no episodes, and `{name}` has an environment. Use a run's validation."
+            )
         longest = self.rows[int(self.rows.prompt_lengths.argmax())]
         if len(longest.prompt_ids) >= self._tokenizer.context_length:
             raise InputError(

@@ -96,6 +96,7 @@ class _Terminal:
         self._task, self._sandbox, self._config = task, sandbox, config
         self._seconds_left = task.agent.timeout_sec or math.inf
         self._workdir = "/"
+        self._was_used = False
 
     async def open(self) -> None:
         images_own = await self._sandbox.start(self._task.spec)
@@ -112,6 +113,7 @@ class _Terminal:
         seconds, started = min(self._config.command_seconds, self._seconds_left), time.monotonic()
         code, output = await self._shell(command, self._task.agent_variables, self._task.agent.user, seconds)
         self._seconds_left -= time.monotonic() - started
+        self._was_used = True
         note = f"[exit code {code}]" if code else "" if output.strip() else "[no output]"
         if code is None:
             await self._sandbox.stop_processes()
@@ -127,6 +129,8 @@ class _Terminal:
         await self._chore(bring, await asyncio.to_thread(task.tar, "tests"), "The tests were not copied in")
         seconds = min(task.verifier.timeout_sec, 0.9 * self._config.timeout_seconds)
         code, output = await self._shell(_RUN_TESTS, task.test_variables, task.verifier.user, seconds)
+        if code is None and self._was_used:  # an endless loop is an ordinary wrong answer
+            return Reward(0, {"tests_overran": 1})
         if code is None:
             raise EpisodeFailed(f"The tests did not end within {seconds:g} s.")
         await self._sandbox.stop_processes()
