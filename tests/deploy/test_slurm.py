@@ -110,7 +110,10 @@ def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(contro
     asked = {role: controller.details(job) for job, role, _ in controller.jobs()}
     assert list(asked) == ["judge", "rollout", "trainer"]
     assert ("Partition=cpu" in asked["judge"], "gres" in asked["judge"]) == (True, False)
-    assert all(word in asked["rollout"] for word in ("gres:gpu:1", "MinMemoryNode=2G", "Comment=a b"))
+    assert all(
+        word in asked["rollout"]
+        for word in ("Partition=gpu", "gres:gpu:1", "MinMemoryNode=2G", "Comment=a b")
+    )
 
     (user.project / "vowels.py").write_text("raise SystemExit('a restart ran other code')")
     assert "has jobs in the queue" in user.launch(check=False).stderr

@@ -1,5 +1,6 @@
 """The text of a launch's scripts: one for each job, and the one through which they all run Python."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -50,7 +51,9 @@ class Scripts:
         asked, slurm = job.resources, self.recipe.slurm
         options = {
             "job-name": f"{self.name}-{job.role}",
-            "partition": asked.partition,
+            # Spelt out, because the variable is dropped as soon as any job has a value of its own.
+            "partition": asked.partition or os.environ.get("SBATCH_PARTITION"),
+            **{key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("account", "qos", "constraint")},
             "time": asked.time and duration_seconds(asked.time) // 60,
             "nodes": 1,
             "ntasks": 1,
