@@ -21,6 +21,7 @@ services:
     image: ${JUDGELOOP_REGISTRY:-localhost}/judgeloop-trainer-cuda:${JUDGELOOP_TAG:-latest}
     build:
       args:
+        BASE: ${JUDGELOOP_BASE:-python:3.11-bookworm}  # torch's Triton kernels need its C compiler
         TORCH_BACKEND: ${JUDGELOOP_TORCH_BACKEND:-cu130}
     environment:
       CUDA_VISIBLE_DEVICES: ${JUDGELOOP_TRAINER_GPUS:-0}

@@ -53,6 +53,7 @@ class Engine:
     def __init__(self, network, folder, cache):
         self.network, self.folder, self.cache = network, folder, cache
         kept = {name: os.environ[name] for name in ("PATH", "HOME")}
+        kept["HF_HUB_OFFLINE"] = "1"  # which Compose passes on
         self.env = kept | {"DOCKER_HOST": f"unix://{folder}/socket", "DOCKER_CONFIG": str(folder)}
 
     def docker(self, *arguments, **options):
@@ -96,6 +97,7 @@ class Engine:
                 self.docker("import", "--change", path, f"{scratch}/tar", "debootstrap")
         python = _named_in("docker/Dockerfile", r"ARG BASE=(\S+)")
         self.build(python, _PYTHON)
+        self.docker("tag", python, _named_in("docker/compose.gpu.yaml", r"(python:[^}]+)"))
         self.build(_named_in("docker/compose.gpu.yaml", r"(vllm/[^}]+)"), _VLLM.format(python=python))
         self.build(_named_in("compose.yaml", r"(prom/\S+)"), _PROMETHEUS, Path("/usr/bin/prometheus"))
 

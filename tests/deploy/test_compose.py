@@ -110,7 +110,8 @@ def test_the_gpu_files_swap_adapters_and_judge_on_vllm(compose, folder, tmp_path
     """With vLLM's CPU build in place of its image, and without the lines that ask for GPUs."""
     [packages] = Path(VLLM_CPU["command"][0]).parents[1].glob("lib/python3.11/site-packages")
     no_gpu = "deploy: !reset null, ulimits: !reset null"
-    vllm = f"{{{no_gpu}, volumes: ['{packages.resolve()}:/vllm:ro']}}"
+    no_compiler = "environment: {TORCHDYNAMO_DISABLE: '1'}"  # the stand-in image has none
+    vllm = f"{{{no_gpu}, {no_compiler}, volumes: ['{packages.resolve()}:/vllm:ro']}}"
     (compose.checkout / "cpu.yaml").write_text(
         f"services: {{judge: {vllm}, rollout: {vllm}, trainer: {{{no_gpu}}}}}"
     )

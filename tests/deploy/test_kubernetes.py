@@ -232,7 +232,7 @@ def test_bad_input_is_refused_and_starts_nothing(space, tmp_path):
     assert "There is no data file" in space.launch(recipe, "data.train=gone.jsonl", check=True, code=2).stderr
     (tmp_path / "nsenter").symlink_to(shutil.which("nsenter"))
     assert "no program `kubectl`" in space.launch(recipe, code=2, PATH=str(tmp_path)).stderr
-    elsewhere = tmp_path / "kubeconfig"
+    elsewhere = space.cluster.folder / "closed-port"
     elsewhere.write_text((space.cluster.folder / "kubeconfig").read_text().replace(":6443", ":9"))
     assert "refused" in space.launch(recipe, code=75, KUBECONFIG=str(elsewhere)).stderr
     assert space.get(EVERYTHING) == []
@@ -289,7 +289,6 @@ def test_the_admitted_pods_train_and_resume_when_docker_runs_them(space, compose
     recipe = write_recipe(
         mine,
         folder / "model",
-        model={"device": "cpu"},
         judge={"tasks": {"task": {"grader": "python", "file": "grader.py", "function": "score"}}},
         kubernetes={"claims": {"model": "../model"}},
     )
@@ -297,7 +296,8 @@ def test_the_admitted_pods_train_and_resume_when_docker_runs_them(space, compose
     compose("build")
     engine.docker("network", "create", space.name)
     for steps in (2, 4):
-        name = space.launch(recipe, f"train.steps={steps}", check=steps == 2).stdout.split()[1].rstrip(".")
+        space.launch(recipe, "model.device=cpu", f"train.steps={steps}", check=steps == 2)
+        name = space.get("pvc")[0]["metadata"]["name"]
         (folder / name).mkdir(exist_ok=True)
         os.chown(folder / name, 10001, 10001)
         [project] = space.get("configmap")
