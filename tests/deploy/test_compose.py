@@ -140,7 +140,7 @@ def test_the_gpu_files_swap_adapters_and_judge_on_vllm(compose, folder, tmp_path
     compose.up()
     compose.wait_for_step(4)
 
-    assert "vllm.entrypoints" in compose("top", "rollout").stdout
+    assert "Starting vLLM server" in compose("logs", "rollout").stdout
     assert compose.metric(6020, "judgeloop_rollout_policy_version") >= 3
     steps = read_lines(compose.copy_run("demo", tmp_path / "run") / "metrics.jsonl")
     gaps = [line["logprob_gap"] for line in steps if line["updates"]]

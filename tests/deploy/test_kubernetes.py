@@ -263,7 +263,7 @@ def start_in_docker(pod, space, engine, files):
     for mount in container["volumeMounts"]:
         volume, target = volumes[mount["name"]], mount["mountPath"]
         if "emptyDir" in volume:
-            options.append(f"--tmpfs={target}:exec,mode=1777")
+            options.append(f"--tmpfs={target}:exec,uid=10001")
         elif "configMap" in volume:
             options.append(f"--volume={files / mount['subPath']}:{target}:ro")
         else:
