@@ -89,6 +89,7 @@ services:
       AWS_SESSION_TOKEN:
       AWS_DEFAULT_REGION:
       AWS_ENDPOINT_URL:
+    env_file: [{path: trainer.env, required: false}]  # for an environment's or a mirror's own variables
     volumes: [*project, "cache:/cache", "token:/token", "runs:/runs"]
     ports: ["127.0.0.1:6030:6030", "127.0.0.1:7030:7030"]
     stop_grace_period: 10m  # for the last checkpoint

@@ -23,6 +23,9 @@ services:
       args:
         BASE: ${JUDGELOOP_BASE:-python:3.11-bookworm}  # torch's Triton kernels need its C compiler
         TORCH_BACKEND: ${JUDGELOOP_TORCH_BACKEND:-cu130}
+    command: >-  # its recipe is the run's record, so it gets the same changes
+      serve trainer "${JUDGELOOP_RECIPE:-/demo/recipe.yaml}" "run_dir=/runs/${JUDGELOOP_RUN:-demo}" ${JUDGELOOP_OVERRIDES:-} rollout.engine=vllm
+      trainer.host=0.0.0.0 trainer.http_port=6030 trainer.grpc_port=7030 judge.url=judge:7010 rollout.url=rollout:7020
     environment:
       CUDA_VISIBLE_DEVICES: ${JUDGELOOP_TRAINER_GPUS:-0}
     shm_size: 16g

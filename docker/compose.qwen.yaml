@@ -17,3 +17,9 @@ services:
     ulimits: {memlock: -1}
     deploy:
       resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}
+
+  trainer:
+    command: >-  # its recipe is the run's record, so it gets the same changes
+      serve trainer "${JUDGELOOP_RECIPE:-/demo/recipe.yaml}" "run_dir=/runs/${JUDGELOOP_RUN:-demo}"
+      judge.backend.kind=vllm "judge.backend.model=${JUDGELOOP_QWEN:-Qwen/Qwen3-8B}" ${JUDGELOOP_OVERRIDES:-} rollout.engine=vllm
+      trainer.host=0.0.0.0 trainer.http_port=6030 trainer.grpc_port=7030 judge.url=judge:7010 rollout.url=rollout:7020

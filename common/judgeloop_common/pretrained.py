@@ -1,5 +1,7 @@
 """Loading Hugging Face models, with errors that name the model. Needs the `train` extra, but no pydantic."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.cpu_linear import speed_up_on_cpu
 from judgeloop_common.errors import InputError, summarize
+
+log = logging.getLogger(__name__)
 
 transformers.utils.logging.disable_progress_bar()
 
@@ -31,6 +35,9 @@ def loading(name: str) -> Iterator[None]:
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
+        has_gpu = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+        if has_gpu and not torch.cuda.is_available():
+            log.warning("Using the CPU: torch %s cannot use this machine's GPU.", torch.__version__)
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=name).device

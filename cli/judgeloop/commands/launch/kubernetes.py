@@ -38,7 +38,7 @@ def kubernetes(
             f"  {workload.service}{workload.suffix}: image judgeloop-{workload.image}, GPUs: {workload.gpus}"
         )
     print(f"Follow it: {kubectl} logs --follow --pod-running-timeout=1h job/{run.name}-trainer")
-    print(f"Stop it:   {kubectl} delete job {run.name}-trainer")
+    print(f"Stop it:   {kubectl} delete --cascade=foreground job {run.name}-trainer")
 
 
 def _check_here(recipe: Recipe) -> None:

@@ -40,7 +40,8 @@ def submit(run: Run, kubectl: Kubectl) -> None:
     if earlier := kubectl.get_job(name):
         if not _has_ended(earlier):
             raise InputError(
-                f"The run is in progress. `{kubectl} delete job {name}` ends it with a checkpoint. "
+                f"The run is in progress. `{kubectl} delete --cascade=foreground job {name}` ends it "
+                "with a checkpoint. "
                 "For a second run, set another run_dir."
             )
         kubectl.delete_job(name)
