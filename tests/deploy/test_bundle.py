@@ -70,6 +70,17 @@ def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_p
         Bundle(load_recipe(Recipe, recipe_path, ["include=[lost.txt]"]), inputs=False)
 
 
+def test_a_tool_server_starts_among_the_files_that_were_included(recipe_path, tmp_path):
+    def bundle(*overrides):
+        server = f"environments.tools={{kind: mcp, cwd: {tmp_path}/words}}"
+        return Bundle(load_recipe(Recipe, recipe_path, [server, *overrides]), inputs=False)
+
+    carried = bundle(f"environments.tools.cwd={tmp_path.parent}")
+    assert f"code/{tmp_path.name}/words/list.txt" in carried.files
+    assert carried.settings["environments"]["tools"]["cwd"] == "code/."
+    assert bundle("include=[]").settings["environments"]["tools"]["cwd"] == f"{tmp_path}/words"
+
+
 def test_only_the_keys_that_a_recipe_uses_go_along(recipe_path, monkeypatch):
     azure = {"AZURE_OPENAI_ENDPOINT": "http://127.0.0.1:1", "AZURE_OPENAI_MODEL": "m"}
     assert not needed_variables(load_recipe(Recipe, recipe_path, ["judge.tasks.task.grader=equivalence"]))

@@ -91,7 +91,7 @@ def run_job(user, image, folder):
     result = subprocess.run(job["command"], cwd=folder, env=env, capture_output=True, text=True)
     job["status"]["stage"] = "ERROR" if result.returncode else "COMPLETED"
     print(result.stdout[-3000:], result.stderr[-3000:])
-    return result.returncode
+    return result.returncode, result.stdout + result.stderr
 
 
 def mirrored(user, name):
@@ -106,6 +106,11 @@ def test_a_job_trains_and_uploads_and_the_next_resumes_from_the_mirror_alone(use
     assert (user.hub.jobs, user.hub.repos) == ([], {})
     assert "would cost 12.00 USD" in dry and "the job's own machine" in dry and KEY not in dry
 
+    submit(user, "hf_jobs.flavor=l40sx1")  # which this machine lacks, so the run fails while it starts
+    code, output = run_job(user, image, disk)
+    assert (code, "==> rollout.log <==" in output, "device `cuda`" in output) == (2, True, True)
+    user.hub.jobs.clear()
+
     submit(user)
     (job,) = user.hub.jobs
     assert all(word in dry for word in job["command"][3:])
@@ -118,14 +123,14 @@ def test_a_job_trains_and_uploads_and_the_next_resumes_from_the_mirror_alone(use
     assert not any(secret in json.dumps(job | {"secrets": None}) for secret in (KEY, TOKEN))
     assert "Wait for it, or cancel it" in judgeloop("launch", "hf-jobs", user.recipe).stderr
     user.project.rename(tmp_path / "away")
-    assert run_job(user, image, disk) == 0
+    assert run_job(user, image, disk)[0] == 0
     (tmp_path / "away").rename(user.project)
     assert mirrored(user, "summary.json")["status"] == "finished"
     first = mirrored(user, "metrics.jsonl")
     assert [line["step"] for line in first] == [1, 2]
 
     assert "step 2 is restored from" in submit(user, "train.steps=4")
-    assert run_job(user, image, disk) == 0
+    assert run_job(user, image, disk)[0] == 0
     assert [start["from_step"] for start in mirrored(user, "manifest.json")["starts"]] == [0, 2]
     assert (mirrored(user, "metrics.jsonl")[:2], len(mirrored(user, "metrics.jsonl"))) == (first, 4)
     assert any(name.endswith("/adapter/adapter_model.safetensors") for name in user.hub.repos[REPO].files)
@@ -139,7 +144,7 @@ def test_a_job_trains_and_uploads_and_the_next_resumes_from_the_mirror_alone(use
             user.provider.key = "another"
 
     user.provider.reply = revoke_key
-    assert run_job(user, image, disk) == 2
+    assert run_job(user, image, disk)[0] == 2
     assert (mirrored(user, "summary.json")["status"], len(mirrored(user, "metrics.jsonl")) > 4) == (
         "failed",
         True,
@@ -147,7 +152,7 @@ def test_a_job_trains_and_uploads_and_the_next_resumes_from_the_mirror_alone(use
 
     user.provider.key, user.provider.reply = KEY, None
     submit(user, "train.steps=100000", "hf_jobs={timeout: 4m, checkpoint_seconds: 60}")
-    assert run_job(user, image, disk) == 75
+    assert run_job(user, image, disk)[0] == 75
     summary = mirrored(user, "summary.json")
     assert "Stopped by SIG" in summary["reason"]
     files = user.hub.repos[REPO].files

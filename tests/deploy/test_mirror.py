@@ -45,7 +45,8 @@ def advance(folder, steps, start=None):
     """Write what a trainer would on the way to a checkpoint at `steps`, after a new start if one is named."""
     manifest = folder / "manifest.json"
     starts = json.loads(manifest.read_text())["starts"] if manifest.exists() else []
-    write(manifest, json.dumps({"starts": starts + ([start] if start else [])}))
+    new = {"time": start, "from_step": len(jsonl.recover(folder / "metrics.jsonl"))}
+    write(manifest, json.dumps({"starts": starts + ([new] if start else [])}))
     (folder / "rollouts").mkdir(exist_ok=True)
     for step in range(len(jsonl.recover(folder / "metrics.jsonl")) + 1, steps + 1):
         jsonl.append(folder / f"rollouts/step_{step:06d}.jsonl", {"type": "commit"})
@@ -89,6 +90,20 @@ def test_a_run_moves_between_disks_and_never_goes_back(url, tmp_path):
     assert Mirror(url, first).restore() is True
     assert contents(first) == state
     assert [path.name for path in first.glob("checkpoints/global_step_*")] == ["global_step_7"]
+
+
+def test_a_folder_that_went_its_own_way_is_not_replaced_by_a_mirror_that_got_further(url, tmp_path):
+    advance(tmp_path / "first", 2, "one")
+    Mirror(url, tmp_path / "first").push()
+    for name in ("idle", "second"):
+        restored(url, tmp_path / name)
+    own, newest = advance(tmp_path / "first", 4, "here"), advance(tmp_path / "second", 5, "there")
+    Mirror(url, tmp_path / "second").push()
+    with pytest.raises(InputError, match="two places"):
+        Mirror(url, tmp_path / "first").restore()
+    assert contents(tmp_path / "first") == own
+    advance(tmp_path / "idle", 2, "took no step")
+    assert (Mirror(url, tmp_path / "idle").restore(), contents(tmp_path / "idle")) == (True, newest)
 
 
 def test_another_run_is_never_overwritten(url, tmp_path):

@@ -60,7 +60,8 @@ def user(controller, tiny_model, tmp_path):
         train={"steps": 3, "max_staleness": 1},
         slurm={"setup": ["source ./activate  # beside the recipe"], "poll_seconds": 1, "time": "1h"},
     )
-    recipe.write_text(recipe.read_text().replace("run_dir: run\n", ""))
+    on_cpu = recipe.read_text().replace("model:\n", "model:\n  device: cpu\n", 1)
+    recipe.write_text(on_cpu.replace("run_dir: run\n", ""))
     with controller.entered():
         hub = Hub()
     hub.add_model("lab/tiny", tiny_model)
@@ -97,6 +98,7 @@ def until_empty(cluster):
 def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(controller, user):
     (user.project / "slow").touch()
     placed = ["slurm.judge.partition=cpu", "slurm.rollout.memory=2G", "slurm.options=[--comment=a b]"]
+    placed += ["slurm.rollout.gpus=1", "slurm.trainer.gpus=1", "slurm.checkpoint_seconds=1800"]
     dry = user.launch("train.steps=100000", *placed, "--dry-run").stdout
     assert (controller.jobs(), list(user.scratch.glob("launches/*/*"))) == ([], [])
     assert "scored a made-up answer" in dry
@@ -129,10 +131,13 @@ def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(contro
     more_steps(user, controller)
 
     first = controller.job("trainer")
-    controller.run("scontrol", "update", f"job={first}", "TimeLimit=5")  # so Slurm itself sends the signal
+    rollout = controller.job("rollout")
+    for job in (rollout, first):
+        controller.run("scontrol", "update", f"job={job}", "TimeLimit=30")  # so Slurm itself sends the signal
     wait_for(lambda: controller.job("trainer") not in (None, first), PATIENCE)
     signalled_at = read_json(user.run_dir / "summary.json")["step"]
     assert "Stopped by SIGUSR1" in user.log("trainer")
+    assert controller.job("rollout") not in (None, rollout)
     more_steps(user, controller)
 
     second = controller.job("trainer")
@@ -147,7 +152,7 @@ def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(contro
     starts = read_json(user.run_dir / "manifest.json")["starts"]
     assert [start["from_step"] for start in starts] == [0, signalled_at, requeued_at]
     assert user.steps() == list(range(1, read_json(user.run_dir / "summary.json")["step"] + 1))
-    assert re.findall(r"Submitted the (\w+)", user.log("slurm")) == ["judge", "trainer"]
+    assert re.findall(r"Submitted the (\w+)", user.log("slurm")) == ["judge", "rollout", "trainer"]
     assert (len(user.hub.requests), list(user.home.iterdir())) == (requests, [])
     token = token_file.read_text().strip().partition("=")[2].encode()
     files = [file for folder in (user.run_dir, snapshot) for file in folder.rglob("*") if file.is_file()]
@@ -161,7 +166,7 @@ def test_one_allocation_in_an_image_runs_the_snapshot_of_judgeloop(controller, u
     (tmp_path / "bin/apptainer").write_text(APPTAINER)
     (tmp_path / "bin/apptainer").chmod(0o755)
     (user.project / "image.sif").touch()
-    settings = ["slurm.one_allocation=true", f"slurm.image={user.project}/image.sif"]
+    settings = ["slurm.one_allocation=true", "slurm.gpus=1", f"slurm.image={user.project}/image.sif"]
     user.launch(*settings, PATH=f"{tmp_path}/bin:{os.environ['PATH']}")
     assert [role for _, role, _ in controller.jobs()] == ["trainer"]
     (main,) = user.scratch.glob("launches/*/1/lib/judgeloop_trainer/service.py")
@@ -197,7 +202,7 @@ def test_a_judge_and_a_rollout_job_each_start_vllm_from_the_one_download(control
     rubric = {"grader": "rubric", "criteria": ["It is polite."], "reasons": False}
     judge = {"backend": {"kind": "vllm", "model": "lab/tiny", "vllm": VLLM_CPU}, "tasks": {"task": rubric}}
     settings = {"judge": judge | {"max_output_tokens": 200}, "rollout": {"engine": "vllm", "vllm": VLLM_CPU}}
-    user.launch(*(f"{key}={json.dumps(value)}" for key, value in settings.items()), "model.device=cpu")
+    user.launch(*(f"{key}={json.dumps(value)}" for key, value in settings.items()))
     requests = len(user.hub.requests)
     gpus = {role: "gres:gpu:1" in controller.details(job) for job, role, _ in controller.jobs()}
     assert gpus == {"judge": True, "rollout": True, "trainer": False}
@@ -232,7 +237,7 @@ def test_a_trainer_that_is_cancelled_in_the_queue_leaves_nothing(controller, use
 def test_a_launch_that_cannot_work_submits_nothing(controller, user):
     for change, cause in {
         "slurm.rollout.partition=none": "would refuse the rollout job",
-        "slurm.gpus=3": "would refuse",
+        "slurm.trainer.gpus=3": "would refuse",
         "slurm.setup=[module load cuda]": "Line 1 of slurm.setup failed",
         "slurm.setup=['PATH=/usr/bin:/bin']": "cannot run in the jobs' environment",
         "slurm.image=lost.sif": "apptainer pull",
@@ -263,6 +268,8 @@ def test_only_jobs_that_run_a_model_get_gpus(tmp_path):
         "trainer": (None, 4),
     }
     assert plan(own_vllm, "slurm.one_allocation=true") == {"trainer": ("1", 12)}
+    jobs = plan_jobs(load_recipe(Recipe, tmp_path / "recipe.yaml", ["slurm.rollout.gpus=0"]))
+    assert ["model.device=cuda" in job.command for job in jobs] == [False, False, True]
     for change, cause in {
         "slurm.time=12:00:00": "with its units",
         "slurm.time=5m": "as soon as it starts",

@@ -28,6 +28,14 @@ def run_name(recipe: Recipe) -> str:
     return f"{words}-{hashlib.sha256(bytes(recipe.run_dir)).hexdigest()[:6]}"
 
 
+def cuda_overrides(recipe: Recipe) -> list[str]:
+    """For a job that pays for a GPU: `auto` would quietly use the CPU if CUDA is broken."""
+    overrides = ["model.device=cuda"] if recipe.model.device == "auto" else []
+    if isinstance(backend := recipe.judge.backend, EmbeddedBackend) and backend.device == "auto":
+        overrides.append("judge.backend.device=cuda")
+    return overrides
+
+
 class Bundle:
     """`settings` is the recipe, to be saved at the top of a folder that has `files` under their names.
 
@@ -40,7 +48,12 @@ class Bundle:
         self._inputs, self._keep = inputs, keep
         self._places: dict[Path, str] = {}
         code = find_user_code(recipe).files
-        self._code_root = Path(os.path.commonpath([file.parent for file in code])) if code else Path()
+        named = [each.cwd for each in recipe.environments.values() if isinstance(each, McpConfig)]
+        included = [file for path in recipe.include for file in files_at(path)]
+        # A tool server's folder moves only if `include` says which of its files go along.
+        self._cwds = {cwd for cwd in named if cwd and any(file.is_relative_to(cwd) for file in included)}
+        folders = [*self._cwds, *(file.parent for file in code)]
+        self._code_root = Path(os.path.commonpath(folders)) if folders else Path()
         self.files |= {self._code_name(file): file for file in sorted(code)}
         self.settings: dict[str, Any] = yaml.safe_load(dump_recipe(recipe))
         for key in _FOR_LAUNCHERS:
@@ -64,7 +77,7 @@ class Bundle:
     def _new_paths(self, section: BaseModel) -> dict[str, str]:
         if file := getattr(section, "file", None):  # a grader's or an environment's
             return {"file": self._code_name(file)}
-        if isinstance(section, McpConfig) and section.cwd and section.cwd.is_relative_to(self._code_root):
+        if isinstance(section, McpConfig) and section.cwd and section.cwd in self._cwds:
             return {"cwd": self._code_name(section.cwd)}
         if isinstance(section, Source) and self._carries(section.path):
             return {"path": self._carry_data(section.path)}

@@ -1,6 +1,7 @@
-"""A job's command: `python3 -c THIS URL SHA256 REQUIREMENT SECONDS`. It needs only the standard library.
+"""A job's command: `python3 -c THIS URL SHA256 REQUIREMENT SECONDS [KEY=VALUE]...`.
 
-It fetches the launch's archive, installs it, and runs the recipe, which is told to save after SECONDS.
+With only the standard library, it fetches the launch's archive, installs it, and runs the recipe,
+which is told to save after SECONDS.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ import tarfile
 import tempfile
 import time
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -47,9 +49,9 @@ def install(requirement: str) -> None:
             sys.exit("error: pip failed. Change hf_jobs.requirements or hf_jobs.image.")
 
 
-def run(deadline: float) -> int:
+def run(deadline: float, overrides: Sequence[str]) -> int:
     """Nothing promises a grace at the job's timeout, so the run is stopped ahead of it."""
-    training = subprocess.Popen([sys.executable, "-P", "-m", "judgeloop", "run", "recipe.yaml"])
+    training = subprocess.Popen([sys.executable, "-P", "-m", "judgeloop", "run", "recipe.yaml", *overrides])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: training.send_signal(received))
     try:
@@ -60,13 +62,17 @@ def run(deadline: float) -> int:
         return training.wait()
 
 
-def main(url: str, sha256: str, requirement: str, seconds: str) -> int:
+def main(url: str, sha256: str, requirement: str, seconds: str, *overrides: str) -> int:
     deadline = time.monotonic() + float(seconds)
     Path("judgeloop-job").mkdir(exist_ok=True)
     os.chdir("judgeloop-job")
     fetch(url, sha256)
     install(requirement)
-    return run(deadline)
+    code = run(deadline, overrides)
+    # The mirror gets no logs from a run that fails while it starts, and this disk is about to go.
+    for log in sorted(Path().glob("runs/*/services/*.log")) if code else ():
+        print(f"\n==> {log.name} <==", *log.read_text(errors="replace").splitlines()[-60:], sep="\n")
+    return code
 
 
 if __name__ == "__main__":

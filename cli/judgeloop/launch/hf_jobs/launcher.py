@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import yaml
 from huggingface_hub import HfApi, get_token, hf_hub_url
 
-from judgeloop.launch.bundle import run_name
+from judgeloop.launch.bundle import cuda_overrides, run_name
 from judgeloop.launch.hf_jobs import bootstrap
 from judgeloop.launch.hf_jobs.archive import job_bundle, write_archive
 from judgeloop.launch.hf_jobs.requirements import extras, user_requirements
@@ -45,7 +45,7 @@ def launch(recipe: Recipe, *, dry_run: bool) -> None:
         owner = recipe.hf_jobs.namespace or api.whoami()["name"]
         repo = f"{owner}/{_DATASET}"
         recipe = recipe.model_copy(update={"mirror": recipe.mirror or f"{HUB_PREFIX}{repo}/runs/{name}"})
-        hardware = _describe_hardware(api, recipe)
+        hardware, has_gpu = _describe_hardware(api, recipe)
         _require_free_and_private(api, recipe, owner, repo)
     bundle, secrets = job_bundle(recipe), _secrets(recipe) | {"HF_TOKEN": token}
     with tempfile.TemporaryDirectory() as folder:
@@ -56,6 +56,7 @@ def launch(recipe: Recipe, *, dry_run: bool) -> None:
         print(*report.lines(), sep="\n", flush=True)
         place = f"launches/{name}-{sha256[:16]}.tar.gz"
         job = _job(recipe, owner, hf_hub_url(repo, place, repo_type="dataset"), sha256)
+        job["command"] += cuda_overrides(recipe) if has_gpu else []
         if dry_run:
             job["command"][2] = f"<the text of {bootstrap.__file__}>"
             job |= {"secrets": list(secrets), "files": [wheel_name(), *bundle.files]}
@@ -97,7 +98,8 @@ def _require_free_and_private(api: HfApi, recipe: Recipe, owner: str, repo: str)
         raise InputError(f"The dataset {repo} is public, and would get your files. Make it private.")
 
 
-def _describe_hardware(api: HfApi, recipe: Recipe) -> str:
+def _describe_hardware(api: HfApi, recipe: Recipe) -> tuple[str, bool]:
+    """A line for the report, and whether there is a GPU."""
     config, offers = recipe.hf_jobs, {offer.name: offer for offer in api.list_jobs_hardware()}
     if (offer := offers.get(config.flavor or "")) is None:
         raise InputError(f"Set hf_jobs.flavor to one of: {', '.join(offers)}.")
@@ -105,7 +107,7 @@ def _describe_hardware(api: HfApi, recipe: Recipe) -> str:
         raise InputError(f"vLLM needs a GPU, and {offer.name} has none. Set another hf_jobs.flavor.")
     most = offer.unit_cost_usd * duration_seconds(config.timeout) / 60
     price = f", which would cost {most:,.2f} USD" if offer.unit_label == "minute" else ""
-    return f"{offer.name} for up to {config.timeout}{price}"
+    return f"{offer.name} for up to {config.timeout}{price}", bool(offer.accelerator)
 
 
 def _check(recipe: Recipe, empty: Path) -> Report:
@@ -124,7 +126,7 @@ def _check(recipe: Recipe, empty: Path) -> Report:
         report.add("Mirror", describe_mirror(recipe.mirror, steps))
     for name, environment in recipe.environments.items():
         if environment.kind != "python":
-            report.warnings.append(f"The job will lack any local server or folder of the environment {name}.")
+            report.warnings.append(f"The job has no server or sandbox of this machine for `{name}`.")
     for host in _local_addresses(recipe):
         report.warnings.append(f"The recipe calls {host}, which in the job is the job's own machine.")
     return report

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from judgeloop.launch.bundle import cuda_overrides
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
@@ -40,11 +41,19 @@ def plan_jobs(recipe: Recipe) -> list[Job]:
             "Raise slurm.time, or lower slurm.checkpoint_seconds."
         )
     if not slurm.one_allocation:
-        return [*services, trainer]
+        return [_on_its_gpu(job, recipe) for job in (*services, trainer)]
     parts = [job.resources for job in (*services, trainer)]
-    gpus = next((part.gpus for part in parts if part.gpus), None)
+    gpus = next(
+        (gpus for gpus in (slurm.gpus, *(part.gpus for part in parts)) if gpus not in (None, "0")), None
+    )
     together = {"gpus": gpus, "cpus": slurm.cpus or sum(part.cpus or 0 for part in parts)}
-    return [Job(TRAINER, ["run", "recipe.yaml"], trainer.resources.model_copy(update=together))]
+    whole = Job(TRAINER, ["run", "recipe.yaml"], trainer.resources.model_copy(update=together))
+    return [_on_its_gpu(whole, recipe)]
+
+
+def _on_its_gpu(job: Job, recipe: Recipe) -> Job:
+    overrides = cuda_overrides(recipe) if job.resources.gpus else ()
+    return replace(job, command=[*job.command, *overrides])
 
 
 def _judges(recipe: Recipe) -> list[Job]:

@@ -7,7 +7,8 @@
 # The job's script sets: folder, log, events, name, role, services, variables, max_restarts, poll_seconds.
 
 INCURABLE=2
-child="" next_look=0 warned="" ended=""
+SOON_SECONDS=600
+child="" next_look=0 warned="" ended="" retiring=()
 # A user's preferences for these commands could hide a job.
 unset "${!SQUEUE_@}" "${!SCANCEL_@}"
 trap 'warned=1' USR1
@@ -31,7 +32,7 @@ nap() {
 }
 
 # Fails if the controller does not answer, which must not read as an empty queue.
-look() { queue=$(squeue --all --noheader --user "$UID" --format '%j %i %T'); }
+look() { queue=$(SLURM_TIME_FORMAT=%s squeue --all --noheader --user "$UID" --format '%j %i %T %e'); }
 
 look_if_due() {
     ((SECONDS >= next_look)) && next_look=$((SECONDS + poll_seconds)) && look
@@ -87,6 +88,19 @@ services_run() {
     for each in "${services[@]}"; do [[ -n $(ids "$each" RUNNING) ]] || return; done
 }
 
+# Jobs that began together end together. Replacing those services now lets the next trainer wait for them.
+replace_expiring_services() {
+    local each id
+    look || return
+    for each in "${services[@]}"; do
+        id=$(awk -v name="$name-$each" -v own="$SLURM_JOB_ID" -v soon="$SOON_SECONDS" '
+            $2 == own { limit = $4 + soon }
+            $1 == name && $3 == "RUNNING" && $4 ~ /^[0-9]+$/ { id = $2; end = $4 }
+            END { if (id && end <= limit) print id }' <<<"$queue")
+        [[ -n $id ]] && (($(restarts "$each") < max_restarts)) && resubmit "$each" && retiring+=("$id")
+    done
+}
+
 # The next trainer waits for this one, and holds no GPU while a service is still queued.
 queue_next_trainer() {
     local each id after=singleton
@@ -133,11 +147,13 @@ train() {
         if [[ -z $given_up ]]; then
             say "The time limit is near, so the trainer saves."
             # Now, in case saving takes all the time that is left.
+            replace_expiring_services
             queue_next_trainer || given_up=1
         fi
     fi
     while running; do nap; done
     [[ -n $child ]] && { wait "$child"; code=$?; }
+    ((${#retiring[@]})) && scancel "${retiring[@]}"
 
     if [[ -n $ended ]]; then
         say "Ended by Slurm. Unless a trainer job is queued, the services will follow."

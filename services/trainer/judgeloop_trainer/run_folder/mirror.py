@@ -11,7 +11,7 @@ from pathlib import Path
 
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.files import sync
-from judgeloop_trainer.run_folder.mirror_index import Entry, Index, history
+from judgeloop_trainer.run_folder.mirror_index import Entry, Index, history, parted_at
 from judgeloop_trainer.run_folder.mirror_snapshot import SERVICE_LOGS, run_files, take_snapshot
 from judgeloop_trainer.run_folder.mirror_stores import changed, open_store, reaching
 
@@ -106,6 +106,8 @@ class Mirror:
                     )
         elif local.starts[0] != mirrored.starts[0] or local.steps > mirrored.steps:
             raise self._conflict(local, mirrored)
+        elif (step := parted_at(self._folder, mirrored)) is not None and local.steps > step:
+            raise self._conflict(local, mirrored)  # the mirror is further on, but along another branch
         return mirrored
 
     def _read_index(self) -> Index:

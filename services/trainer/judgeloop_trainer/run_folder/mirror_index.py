@@ -56,6 +56,15 @@ class Index:
             raise InputError(f"{url}/{INDEX_FILE} is not a mirror's index. Set another mirror.") from None
 
 
+def parted_at(folder: Path, other: Index) -> int | None:
+    """The step from which the folder's first start that `other` lacks went on, if it has such a start."""
+    ours = history(folder).starts
+    for number, start in enumerate(json.loads((folder / "manifest.json").read_bytes())["starts"]):
+        if ours[: number + 1] != other.starts[: number + 1]:
+            return int(start["from_step"])
+    return None
+
+
 def history(folder: Path) -> Index:
     """A run folder's starts and steps. It has none before its first start."""
     try:
