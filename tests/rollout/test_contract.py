@@ -237,10 +237,12 @@ def client(service):
         yield client
 
 
+# Whole characters: vLLM would put those of a prompt that ends within one at the start of its answer.
+LETTERS = list(range(67, 93))
+
+
 def greedy_text(client, model, **options):
-    reply = client.completions.create(
-        model=model, prompt=PROMPT[:30], temperature=0, max_tokens=20, **options
-    )
+    reply = client.completions.create(model=model, prompt=LETTERS, temperature=0, max_tokens=20, **options)
     return reply.choices[0].text
 
 
@@ -249,10 +251,13 @@ async def test_the_model_named_policy_is_always_the_newest(rollout, client, tiny
     for adapter in adapters:
         await publish(rollout, adapter, version=7)
         (sample,) = await generate(
-            rollout, prompt_ids=PROMPT[:30], seeds=[0], temperature=0, max_new_tokens=20, stop_token_ids=[EOS]
+            rollout, prompt_ids=LETTERS, seeds=[0], temperature=0, max_new_tokens=20, stop_token_ids=[EOS]
         )
         texts.append(greedy_text(client, "policy"))
-        assert texts[-1] == tiny_tokenizer().decode(list(sample.token_ids), skip_special_tokens=True)
+        expected = tiny_tokenizer().decode(list(sample.token_ids), skip_special_tokens=True)
+        assert (
+            texts[-1].rstrip("\ufffd") == expected.rstrip("\ufffd") != ""
+        )  # vLLM holds back half a character
     assert len({base, *texts}) == 3
     assert [(card.id, card.model_extra.get("version")) for card in client.models.list()] == [
         ("policy", 7),
