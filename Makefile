@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-vllm test-slow test-chaos test-browser test-deploy test-agents lint format stubs docs proto-check
+.PHONY: install demo test test-stories test-vllm test-slow test-chaos test-browser test-deploy test-agents lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -25,6 +25,9 @@ demo: install
 
 test: install
 	.venv/bin/pytest --numprocesses 2 --dist loadscope
+
+test-stories: install
+	.venv/bin/pytest -m story --numprocesses 2 --timeout 900
 
 test-vllm: install .venv-vllm/.installed
 	.venv/bin/pytest -m vllm --timeout 900

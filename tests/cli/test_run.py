@@ -61,6 +61,7 @@ def one_message(result, code):
     return result.stderr
 
 
+@pytest.mark.story
 def test_a_run_learns_is_steered_and_leaves_nothing_behind_however_it_ends(tiny_model, tmp_path, monkeypatch):
     """One story, because every start costs seconds of imports."""
     recipe = write_recipe(

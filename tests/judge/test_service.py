@@ -124,7 +124,7 @@ def test_openrlhf(judge, provider):
         ({"task": "support", "response": "x", "refrence": 1}, 422, "`refrence`"),
         ({"task": "support", "response": "x" * (2**20 + 1)}, 422, "at most 1048576 characters"),
         ({"task": "other", "response": "x"}, 422, "no task `other`"),
-        ({"response": "x"}, 422, "has several"),
+        ({"response": "x"}, 422, "there are several"),
         (b" " * (16 * 2**20 + 1), 413, "16 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.models import save_tiny_model
 from tests.support.provider import Provider
@@ -19,6 +20,7 @@ def read(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()] if Path(path).exists() else []
 
 
+@pytest.mark.story
 def test_prepare_check_train_kill_resume_extend_merge_infer_eval_compare(
     cli, write, raw_row, tmp_path, monkeypatch
 ):
