@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from judgeloop_judge.backends.hedging import HedgePolicy
+from judgeloop_judge.backends.hedging import HedgePolicy, race
 from judgeloop_judge.judge import QUEUE_FULL
 from tests.judge.harness import RUBRIC, judging, result, until
 from tests.support.provider import Provider, Reply, error
@@ -26,7 +26,22 @@ def test_hedges_wait_for_a_real_tail_and_stay_within_a_tenth():
         while policy.affordable:
             policy.spend()
             hedges += 1
-    assert (hedges, policy.delay("t"), policy.delay("another task")) == (100, 4, None)
+    assert (hedges, policy.delay("t"), policy.delay("another task")) == (100, 2.5, None)
+
+
+async def test_a_copy_that_straggles_too_gets_another():
+    never, answers = asyncio.Event().wait, asyncio.sleep(0, "third")
+    calls = [asyncio.create_task(never()), asyncio.create_task(never())]
+    copies = iter([lambda: None, lambda: calls[1], lambda: asyncio.create_task(answers)])
+    assert await race(calls[0], lambda: 0.01, lambda: next(copies, lambda: None)()) == "third"
+    assert all(call.cancelled() for call in calls)
+
+
+async def test_a_call_sent_before_the_delay_was_known_is_hedged():
+    first = asyncio.create_task(asyncio.Event().wait())
+    delays = iter([None])
+    copy = await race(first, lambda: next(delays, 0.5), lambda: asyncio.create_task(asyncio.sleep(0, "copy")))
+    assert copy == "copy"
 
 
 async def test_burst_against_a_provider_that_takes_32_at_once():

@@ -29,7 +29,7 @@ class JudgeConfig(Listener):
     max_output_tokens: int = Field(4096, ge=16)
     """The most that the model may write for one verdict, reasoning included."""
     hedge: bool = True
-    """Send a second copy of an unusually slow call. This adds at most 10% more calls."""
+    """Send another copy of an unusually slow call. This adds at most 10% more calls."""
     cache: RecipePath | None = None
     """A SQLite file that keeps verdicts across restarts. By default they last as long as the service."""
     max_cost: PositiveFloat | None = None

@@ -158,8 +158,10 @@ class ApiBackend:
         errand.call.authorize()
         errand.attempts += 1
         admission = await self._dispatcher.acquire(errand.tokens, errand.preferred, first=errand.attempts > 1)
-        delay = self._hedging.delay(errand.call.task) if self._limits.hedge else None
-        return await race(self._launch(admission, errand), delay, lambda: self._hedge(errand))
+        first = self._launch(admission, errand)
+        if not self._limits.hedge:
+            return await first
+        return await race(first, lambda: self._hedging.delay(errand.call.task), lambda: self._hedge(errand))
 
     def _hedge(self, errand: _Errand) -> asyncio.Task[Any] | None:
         if not (errand.may_retry and self._hedging.affordable):

@@ -1,4 +1,4 @@
-"""A second copy of a call that is slower than nearly all before it. One straggler holds up a whole group."""
+"""Another copy of a call that is slower than nearly all before it. One straggler holds up a whole group."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -8,9 +8,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _CALLS_PER_HEDGE = 10
-_MAX_SAVED_HEDGES = 50
+_MAX_SAVED_HEDGES = 200
 _MIN_HISTORY = 20
 _MIN_DELAY_SECONDS = 1.0
+_MARGIN = 1.25
 
 
 class HedgePolicy:
@@ -23,11 +24,11 @@ class HedgePolicy:
         self._credit = min(self._credit + 1, _CALLS_PER_HEDGE * _MAX_SAVED_HEDGES)
 
     def delay(self, task: str) -> float | None:
-        """Twice the median keeps an even provider's jitter from counting as a tail."""
+        """None until enough calls have ended. The margin keeps mere jitter from counting as a tail."""
         history = sorted(self._history[task])
         if len(history) < _MIN_HISTORY:
             return None
-        return max(history[len(history) * 95 // 100], 2 * history[len(history) // 2], _MIN_DELAY_SECONDS)
+        return max(_MARGIN * history[len(history) * 9 // 10], _MIN_DELAY_SECONDS)
 
     @property
     def affordable(self) -> bool:
@@ -37,20 +38,32 @@ class HedgePolicy:
         self._credit -= _CALLS_PER_HEDGE
 
 
-async def race(first: asyncio.Task[T], delay: float | None, hedge: Callable[[], asyncio.Task[T] | None]) -> T:
-    """The first result of `first` and a copy that `hedge` may start after each `delay`, or the last error."""
+async def race(
+    first: asyncio.Task[T], delay: Callable[[], float | None], hedge: Callable[[], asyncio.Task[T] | None]
+) -> T:
+    """The first result of `first` and of the copies that `hedge` may start, or the last error.
+
+    A copy is due after the delay, and another after each further half of it: among hundreds of samples
+    a step, some copies straggle too. The delay may be learnt only while the call is in flight.
+    """
+    clock = asyncio.get_running_loop().time
+    began, delays = clock(), 1.0
     tasks = [first]
     pending = {first}
     try:
         while True:
-            done, pending = await asyncio.wait(pending, timeout=delay, return_when=asyncio.FIRST_COMPLETED)
+            timeout = _MIN_DELAY_SECONDS
+            if usual := delay():
+                if clock() >= began + delays * usual:
+                    delays = (clock() - began) / usual + 0.5
+                    if copy := hedge():
+                        tasks.append(copy)
+                        pending.add(copy)
+                timeout = began + delays * usual - clock()
+            done, pending = await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             for task in sorted(done, key=lambda task: task.exception() is not None):
                 if not pending or task.exception() is None:
                     return task.result()
-            if not done and (second := hedge()):
-                tasks.append(second)
-                pending.add(second)
-                delay = None
     finally:
         for task in tasks:
             task.cancel()
