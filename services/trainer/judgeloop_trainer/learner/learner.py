@@ -35,7 +35,7 @@ class Learner:
         self._optimizer = torch.optim.AdamW(
             self.parameters.values(),
             weight_decay=settings.weight_decay,
-            fused=self.policy.device.type == "cuda",
+            fused=self.policy.device.type in ("cuda", "cpu"),
         )
         self._reference = [p.detach().clone() for p in self.parameters.values() if settings.loss.kl_coef]
         self._sums: defaultdict[str, float] = defaultdict(float)

@@ -20,27 +20,36 @@ def chunked_logprobs(
     logits exist, and only the slope, which is as small as the hidden state, is kept for the backward
     pass. Checkpointing the chunks would save as much memory, but compute the logits twice.
     """
-    logprobs, entropies = [], []
-    for states, tokens in zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True):
-        leaf = states.detach().requires_grad_(states.requires_grad)
-        scores = head(leaf).log_softmax(-1)
-        with torch.set_grad_enabled(leaf.requires_grad and train_entropy):
-            probs = scores.exp()
-            entropy = -torch.linalg.vecdot(probs, scores)
-        logprob = scores.gather(-1, tokens[:, None])[:, 0]
-        if top_p < 1:
-            # The sampled token counts as inside: it was, under the policy that sampled it.
-            outside = outside_nucleus(probs.detach(), top_p).scatter_(-1, tokens[:, None], False)
-            logprob = logprob - scores.masked_fill(outside, -torch.inf).logsumexp(-1)
-        logprobs.append(_linearize(logprob, leaf, states))
-        entropies.append(_linearize(entropy, leaf, states))
-        del scores, probs, logprob, entropy  # or they would live on beside the next chunk's
+    chunks = zip(hidden.split(chunk_tokens), targets[:, None].split(chunk_tokens), strict=True)
+    logprobs, entropies = zip(
+        *(_chunk(states, head, tokens, top_p, train_entropy) for states, tokens in chunks), strict=True
+    )
     return torch.cat(logprobs), torch.cat(entropies)
 
 
-def _linearize(values: Tensor, leaf: Tensor, states: Tensor) -> Tensor:
-    """The same values with the same gradient, now with respect to `states` and free of the logits."""
-    if not values.requires_grad:
-        return values
-    (slope,) = torch.autograd.grad(values.sum(), leaf, retain_graph=True)
-    return values.detach() + ((states - states.detach()) * slope).sum(-1)
+def _chunk(
+    states: Tensor, head: Head, tokens: Tensor, top_p: float, train_entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """The softmax's slopes are written out, which halves autograd's passes over the logits."""
+    leaf = states.detach().requires_grad_(states.requires_grad)
+    logits = head(leaf)
+
+    def with_gradient(values: Tensor, descent: Tensor) -> Tensor:
+        """`descent` is minus the slope of `values` in the logits."""
+        (slope,) = torch.autograd.grad(logits, leaf, descent, retain_graph=True)
+        return values - ((states - states.detach()) * slope).sum(-1)
+
+    scores = logits.detach().log_softmax(-1)
+    probs, logprob = scores.exp(), scores.gather(-1, tokens)[:, 0]
+    weighted = scores.mul_(probs)
+    entropy = -weighted.sum(-1)
+    if leaf.requires_grad and train_entropy:
+        entropy = with_gradient(entropy, weighted.addcmul_(probs, entropy[:, None]))
+    if top_p < 1:
+        # The sampled token counts as inside: it was, under the policy that sampled it.
+        outside = outside_nucleus(probs, top_p).scatter_(-1, tokens, False)
+        mass = probs.masked_fill_(outside, 0).sum(-1)
+        probs, logprob = probs.div_(mass[:, None]), logprob - mass.log()
+    if leaf.requires_grad:
+        logprob = with_gradient(logprob, probs.scatter_add_(-1, tokens, probs.new_full(tokens.shape, -1)))
+    return logprob, entropy

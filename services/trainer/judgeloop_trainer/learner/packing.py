@@ -30,10 +30,11 @@ class PackedRow:
     targets: Tensor
     completions: list[Completion]
 
-    def places(self, path: Path) -> Tensor:
-        starts = np.cumsum([0, *(length for length, _ in self.layout)])
-        places = np.concatenate([starts[piece] + np.arange(count) for piece, count in path])
-        return torch.from_numpy(places).to(self.input_ids.device)
+
+def places(layout: Layout, path: Path) -> NDArray[np.int64]:
+    """Where a sequence's tokens stand in the row."""
+    starts = np.cumsum([0, *(length for length, _ in layout)])
+    return np.concatenate([starts[piece] + np.arange(count) for piece, count in path])
 
 
 def pack(bundles: list[Bundle], device: torch.device) -> PackedRow:
@@ -69,10 +70,10 @@ class _Row:
             context = turn.keep + len(turn.given)
             pending += [turn.given, reply]
             # Tokens that extend a sequence join one piece, which will stand at the end of the row.
-            places = self.starts[-1] - _length(path) + np.arange(context - 1, context + len(reply) - 1)
+            predictors = self.starts[-1] - _length(path) + np.arange(context - 1, context + len(reply) - 1)
             if context == _length(path):
-                places[0] = self.starts[path[-1][0]] + path[-1][1] - 1
-            self.predictors.append(places)
+                predictors[0] = self.starts[path[-1][0]] + path[-1][1] - 1
+            self.predictors.append(predictors)
             if following is None or following.keep < context + len(reply):
                 path = self.extend(path, np.concatenate(pending)[:-1])  # the last token predicts nothing
                 self.sequences.append(path)

@@ -1,5 +1,6 @@
 """The model under training: from a round to the logprobs of its sampled tokens."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,11 +11,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.pretrained import load_causal_lm, pick_device, sharing_obstacle
-from judgeloop_trainer.learner.attention import SHARED_PROMPTS
+from judgeloop_trainer.learner.attention import SHARED_PROMPTS, Attend, piece_by_piece
 from judgeloop_trainer.learner.logprobs import chunked_logprobs
 from judgeloop_trainer.learner.lora import Lora
 from judgeloop_trainer.learner.messages import Bundle, PolicySettings, Round
-from judgeloop_trainer.learner.packing import PackedRow, pack
+from judgeloop_trainer.learner.packing import PackedRow, pack, places
+from judgeloop_trainer.learner.varlen import all_at_once, kernel_obstacle
+
+log = logging.getLogger(__name__)
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "other": 2**23}
 
@@ -36,11 +40,20 @@ class Policy:
         self.chunk_tokens = max(1, budget // self._config.vocab_size)
         self._verify_head()
         self.obstacle = sharing_obstacle(self.model)
+        self.attention = piece_by_piece
         if self.obstacle is None:
             self.model.set_attn_implementation(SHARED_PROMPTS)
+            if self.device.type == "cuda" and self.model.dtype == torch.bfloat16:
+                self.try_variable_length_kernel()
         if settings.activation_checkpointing:
             self._checkpoint_activations()
         self.lora = Lora(self.model, settings)
+
+    def try_variable_length_kernel(self) -> None:
+        if obstacle := kernel_obstacle(self._shared_forward, self.device):
+            log.warning("Attention takes a call for each sample, since FlashAttention failed: %s", obstacle)
+        else:
+            self.attention = all_at_once
 
     def rows(self, bundles: Round) -> Iterator[PackedRow]:
         """One row for the round, or one for each completion if the model cannot share prompts."""
@@ -62,19 +75,22 @@ class Policy:
             train_entropy=train_entropy,
         )
 
-    def top_logprobs(self, row: PackedRow, places: list[int]) -> Tensor:
-        """The likeliest next token's logprob at these places of the row, at temperature 1."""
-        return self._logits(self._hidden(row)[places]).log_softmax(-1).amax(-1)
+    def top_logprobs(self, row: PackedRow, after: list[int]) -> Tensor:
+        """The likeliest next token's logprob after these places of the row, at temperature 1."""
+        return self._logits(self._hidden(row)[after]).log_softmax(-1).amax(-1)
 
     def _hidden(self, row: PackedRow) -> Tensor:
         if self.obstacle is None:
-            return self._forward(row.input_ids, layout=row.layout, position_ids=row.position_ids)
-        places = [row.places(sequence) for sequence in row.sequences]
-        passes = [self._forward(row.input_ids[:, each]) for each in places]
+            return self._shared_forward(row, self.attention(row.layout, self.device))
+        sequences = [torch.from_numpy(places(row.layout, path)).to(self.device) for path in row.sequences]
+        passes = [self._forward(row.input_ids[:, each]) for each in sequences]
         hidden = passes[0].new_zeros(row.input_ids.shape[1], passes[0].shape[1])
-        for each, states in zip(places, passes, strict=True):
+        for each, states in zip(sequences, passes, strict=True):
             hidden = hidden.index_copy(0, each, states)
         return hidden
+
+    def _shared_forward(self, row: PackedRow, attend: Attend) -> Tensor:
+        return self._forward(row.input_ids, attend=attend, position_ids=row.position_ids)
 
     def _forward(self, input_ids: Tensor, **packed: object) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16):

@@ -1,0 +1,70 @@
+"""A whole packed row in one call of FlashAttention's variable-length kernel, which needs CUDA and 16 bits."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from judgeloop_common.errors import summarize
+from judgeloop_trainer.learner.attention import Attend, piece_by_piece
+from judgeloop_trainer.learner.messages import Bundle, Completion
+from judgeloop_trainer.learner.packing import Layout, PackedRow, pack, places
+
+_CAUSAL = (-1, 0)
+"""As a window. With fewer queries than keys, the kernel lines the last of each up."""
+_TOLERANCE = 0.05
+
+
+def all_at_once(layout: Layout, device: torch.device) -> Attend:
+    """Each piece is a sequence, whose keys are those of what it continues and then its own."""
+    from torch.nn.attention.varlen import varlen_attn  # older releases lack it
+
+    paths = [[*before, (piece, length)] for piece, (length, before) in enumerate(layout)]
+    seen = torch.from_numpy(places(layout, [part for path in paths for part in path])).to(device)
+    lengths = [[length for length, _ in layout], [sum(count for _, count in path) for path in paths]]
+    bounds = [torch.tensor(np.cumsum([0, *each]), dtype=torch.int32, device=device) for each in lengths]
+    kernel: Callable[..., Tensor] = partial(varlen_attn, window_size=_CAUSAL)  # type: ignore[assignment]
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        kernel = partial(kernel, enable_gqa=True)
+    shares = any(before for _, before in layout)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        if shares:
+            key, value = key.index_select(0, seen), value.index_select(0, seen)
+        return kernel(query, key, value, *bounds, *map(max, lengths), scale=scale)[None]
+
+    return attend
+
+
+def kernel_obstacle(forward: Callable[[PackedRow, Attend], object], device: torch.device) -> str | None:
+    """Why this GPU, torch and model cannot use the kernel, found by trying it in each layer of `forward`."""
+    tokens = np.arange(200, dtype=np.int32) % 50
+    completions = [Completion(tokens[:length], np.zeros(length, np.float32), 0) for length in (2, 9, 150)]
+    row = pack([Bundle(tokens, completions), Bundle(tokens[:5], completions[:2])], device)
+    trusted = piece_by_piece(row.layout, device)
+    errors: list[float] = []
+
+    def compare(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        # Random states of the model's own shapes: real ones can have gradients that are all rounding.
+        query, key, value = states = [torch.randn_like(each).requires_grad_() for each in (query, key, value)]
+        with torch.enable_grad():
+            outputs = [
+                attend(query, key, value, scale) for attend in (trusted, all_at_once(row.layout, device))
+            ]
+        slope = torch.randn_like(outputs[0])
+        results = ([output, *torch.autograd.grad(output, states, slope)] for output in outputs)
+        errors.extend(
+            ((found - wanted).norm() / wanted.norm()).item() for wanted, found in zip(*results, strict=True)
+        )
+        return outputs[0].detach()
+
+    try:
+        with torch.no_grad():
+            forward(row, compare)
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        return summarize(error)
+    return None if all(error < _TOLERANCE for error in errors) else "it differs from plain attention"

@@ -1,0 +1,102 @@
+"""What only a GPU uses. Without one, plain arithmetic is registered as the CPU's FlashAttention kernel, so
+that all above it is real: the learner, and torch's `varlen_attn` with its checks and its backward pass."""
+
+import numpy as np
+import pytest
+import torch
+
+from judgeloop_trainer.learner.attention import piece_by_piece
+from judgeloop_trainer.learner.messages import Bundle
+from judgeloop_trainer.learner.varlen import all_at_once
+from tests.support.models import VOCAB_SIZE, save_tiny_model
+from tests.support.reference import relative_error
+from tests.trainer.test_learner import DEVICE, gradients, make_bundles, make_learner, random_episode
+
+on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="the real kernel is here")
+
+
+class Kernel:
+    """As FlashAttention 2: heads share keys in runs, and a causal mask is aligned at the lower right."""
+
+    def __init__(self):
+        self.calls, self.aligned, self.error = 0, True, None
+
+    def attend(self, query, key, value, query_bounds, key_bounds, longest_query, longest_key, causal, scale):
+        assert query_bounds.dtype == key_bounds.dtype == torch.int32
+        assert (query_bounds.diff().max(), key_bounds.diff().max()) == (longest_query, longest_key)
+        assert causal and all(states.stride(-1) == 1 for states in (query, key, value))
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+        keys, values = (each.split(key_bounds.diff().tolist()) for each in (key, value))
+        for q, k, v in zip(query.split(query_bounds.diff().tolist()), keys, values, strict=True):
+            visible = torch.ones(len(q), len(k), dtype=torch.bool).tril((len(k) - len(q)) * self.aligned)
+            scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+            yield q, k, v, scores.masked_fill(~visible, -torch.inf).softmax(-1)
+
+    def forward(self, query, key, value, *lengths_and_mask, scale, **_):
+        if self.error:
+            raise self.error
+        self.calls += 1
+        *lengths, _dropout, causal = lengths_and_mask[:6]
+        sequences = self.attend(query, key, value, *lengths, causal, scale)
+        output = torch.cat([torch.einsum("hqk,khd->qhd", weights, v) for _, _, v, weights in sequences])
+        return output, *(torch.zeros(1) for _ in range(4))
+
+    def backward(self, slope, query, key, value, _output, _sums, *lengths_and_mask, scale, **_):
+        *lengths, _dropout, causal = lengths_and_mask[:6]
+        sequences, parts = self.attend(query, key, value, *lengths, causal, scale), []
+        for (q, k, v, weights), own in zip(sequences, slope.split(lengths[0].diff().tolist()), strict=True):
+            pull = torch.einsum("qhd,khd->hqk", own, v)
+            pull = weights * (pull - (pull * weights).sum(-1, keepdim=True)) * scale
+            products = (("hqk,khd->qhd", pull, k), ("hqk,qhd->khd", pull, q), ("hqk,qhd->khd", weights, own))
+            parts.append([torch.einsum(*product) for product in products])
+        of_query, *others = map(torch.cat, zip(*parts, strict=True))
+        return of_query, *(each.unflatten(1, (key.shape[1], -1)).sum(2) for each in others)
+
+
+@pytest.fixture
+def kernel():
+    double = Kernel()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", double.forward, "CPU")
+        library.impl("_flash_attention_backward", double.backward, "CPU")
+        yield double
+
+
+def groups_and_episodes():
+    rng = np.random.default_rng(3)
+    prompt = rng.integers(3, VOCAB_SIZE, 12, dtype=np.int32)
+    return [*make_bundles(), Bundle(prompt, [random_episode(rng, prompt)[0] for _ in range(8)])]
+
+
+@on_cpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_one_call_a_layer_gives_the_gradient_of_a_call_a_piece(kernel, checkpointing, tmp_path):
+    learner = make_learner(save_tiny_model(tmp_path, "qwen3"), activation_checkpointing=checkpointing)
+    lone = make_bundles()[0]
+    rounds = [groups_and_episodes(), [Bundle(lone.prompt, lone.completions[:1])]]
+    expected = gradients(learner, rounds)
+    learner.policy.try_variable_length_kernel()
+    kernel.calls = 0
+    assert relative_error(gradients(learner, rounds), expected) < 1e-4
+    assert kernel.calls == len(rounds) * 2 * (1 + checkpointing)
+
+
+def test_the_kernel_is_chosen_in_bfloat16(kernel, tiny_model):
+    learner = make_learner(tiny_model, dtype="bfloat16")
+    learner.policy.try_variable_length_kernel()
+    assert learner.policy.attention is all_at_once
+    exact = gradients(make_learner(tiny_model), [groups_and_episodes()])
+    assert relative_error(gradients(learner, [groups_and_episodes()]), exact) < 0.1
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [({"aligned": False}, "it differs"), ({"error": RuntimeError("Ampere or newer")}, "Ampere or newer")],
+)
+def test_a_kernel_that_is_wrong_or_fails_is_not_used(kernel, tiny_model, caplog, fault, said):
+    vars(kernel).update(fault)
+    learner = make_learner(tiny_model)
+    learner.policy.try_variable_length_kernel()
+    assert learner.policy.attention is piece_by_piece
+    assert said in caplog.text
