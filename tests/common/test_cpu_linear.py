@@ -2,8 +2,10 @@ import copy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from judgeloop_common.cpu_linear import speed_up_on_cpu
+from tests.support.models import save_tiny_model
 
 
 @pytest.mark.parametrize("shape", [(1, 256), (0, 256), (2, 7, 256)])
@@ -24,3 +26,15 @@ def test_outputs_and_gradients_are_those_of_torchs_own_layers(shape):
         with torch.inference_mode():
             results.append([output, *slopes, model(inputs.detach())])
     torch.testing.assert_close(*results)
+
+
+def test_packed_weights_give_the_same_logits_and_leave_a_tied_embedding_usable(tmp_path):
+    folder = save_tiny_model(tmp_path, hidden_size=256, intermediate_size=300, tie_word_embeddings=True)
+    plain = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    fast = copy.deepcopy(plain)
+    speed_up_on_cpu(fast, inference_only=True)
+    with torch.inference_mode():
+        for length in (1, 8, 200):
+            tokens = torch.arange(length)[None]
+            torch.testing.assert_close(fast(tokens).logits, plain(tokens).logits, atol=1e-4, rtol=1e-4)
+    assert (fast.dtype, fast.device) == (plain.dtype, plain.device)

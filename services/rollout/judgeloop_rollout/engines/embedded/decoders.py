@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from judgeloop_common.cpu_linear import speed_up_on_cpu
 from judgeloop_rollout.engines.embedded.group import Group
 from judgeloop_rollout.engines.embedded.lora import LoraHooks
 from judgeloop_rollout.engines.embedded.shared_cache import SHARED_CACHE, SharedCache
@@ -15,6 +16,7 @@ class BatchedDecoder:
 
     def __init__(self, model: Any, hooks: LoraHooks) -> None:
         model.set_attn_implementation(SHARED_CACHE)
+        speed_up_on_cpu(model, inference_only=True)
         self._model = model
         self._hooks = hooks
 
