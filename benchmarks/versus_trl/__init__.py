@@ -1,0 +1,1 @@
+"""judgeloop and TRL's GRPOTrainer on the same recipe, judge and cores."""
