@@ -21,7 +21,8 @@ from judgeloop_common.recipe import Recipe, load_recipe
 from tests.support.services import serving
 
 RECIPE = load_recipe(Recipe, DEMO_RECIPE, [])
-EVERY = 4
+EXAMINED = (24, 30)
+"""Steps of judgeloop's run, which goes on past the recipe's end because its steps are cheaper."""
 SAMPLES = 4
 """For each held-out row."""
 
@@ -43,7 +44,7 @@ async def _held_out_reward(rollout: str, judge: str, adapter: Path) -> float:
 
         async def post(url: str, **body):
             async with http.post(url, json=body) as reply:
-                return await reply.json(content_type=None)
+                return await (reply.json() if reply.content_type == "application/json" else reply.text())
 
         async def answer(seed: int, messages: list) -> dict:
             settings = {
@@ -73,9 +74,9 @@ def train(root: Path, seeds: int) -> dict[tuple[str, int], list[tuple[float, Pat
         settings = [f"train.seed={seed}", "data.val=null"]
         seen = run_trl(DEMO_RECIPE, settings, theirs, per_device_train_batch_size=8)
         points.setdefault(("TRL", len(seen.steps)), []).append((seen.ended_at[-1], theirs / "adapter"))
-        saving = [f"train.save_every={EVERY}", "train.keep_checkpoints=100"]
+        saving = [f"train.steps={EXAMINED[-1]}", f"train.save_every={EXAMINED[0]}"]
         seen = run_judgeloop(DEMO_RECIPE, [*settings, *saving], ours)
-        for step in range(2 * EVERY, len(seen.steps) + 1, EVERY):
+        for step in EXAMINED:
             adapter = ours / f"run/checkpoints/global_step_{step}"
             points.setdefault(("judgeloop", step), []).append((seen.ended_at[step - 1], adapter))
         print(f"seed {seed} is trained", flush=True)

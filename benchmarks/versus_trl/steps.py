@@ -136,7 +136,6 @@ def techniques() -> None:
     ours("judgeloop with activation checkpointing", REFERENCE, "train.activation_checkpointing=true")
     ours("judgeloop without running ahead", replace(REFERENCE, staleness=0))
     theirs("TRL with judgeloop's oneDNN layers", REFERENCE, steps=1, onednn=True)
-    theirs("TRL a sample at a time", REFERENCE, steps=1, per_device_train_batch_size=1)
 
 
 def trl_settings() -> None:
