@@ -47,7 +47,7 @@ def test_without_extras_there_is_no_torch_and_the_judge_works(wheel, tmp_path, m
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs(source, wheel, tmp_path, monkeypatch):
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     monkeypatch.setattr(services, "COMMAND", install(tmp_path / "env", f"judgeloop[train] @ {url}"))
     result = services.judgeloop("demo", "train.steps=1", "train.val_samples=1", cwd=tmp_path, timeout=900)
     assert result.returncode == 0, result.stderr
