@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-stories test-vllm test-slow test-chaos test-browser test-deploy test-agents bench lint format stubs docs proto-check
+.PHONY: install demo test test-stories test-vllm test-slow test-chaos test-browser test-deploy test-agents test-scale bench lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -54,6 +54,9 @@ test-deploy: install .venv-vllm/.installed
 test-agents: install .venv-vllm/.installed
 	tests/agents/install.sh
 	.venv/bin/pytest -m agents --timeout 900
+
+test-scale: install .venv-vllm/.installed
+	.venv/bin/pytest -m scale --timeout 900
 
 bench: install .venv-trl/.installed
 	.venv/bin/python -m benchmarks.versus_trl.steps

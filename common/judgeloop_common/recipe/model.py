@@ -1,6 +1,8 @@
 """The recipe's `model` section."""
 
-from pydantic import Field, PositiveFloat
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
 
 from judgeloop_common.recipe.base import DType, ModelName, RecipePath, Section
 
@@ -18,6 +20,8 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     name: ModelName
     """A Hugging Face Hub id or a folder."""
+    tuning: Literal["lora", "full"] = "lora"
+    """Train an adapter, or all weights. A vision model's image encoder stays frozen in both."""
     lora: LoraConfig = LoraConfig()
     """The adapter that is trained."""
     adapter: RecipePath | None = None
@@ -29,6 +33,17 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     dtype: DType = "auto"
-    """The frozen weights' format: `auto` is bfloat16 on CUDA and float32 elsewhere."""
+    """The format to compute in: `auto` is bfloat16 on CUDA and float32 elsewhere. Trained weights are
+    kept in float32."""
+    quantization: Literal["nf4"] | None = None
+    """Hold the frozen linear layers in 4 bits (QLoRA). Needs the `quantize` extra."""
     device: str = "auto"
     """The torch device of the learner and the embedded engine: `auto` is CUDA if there is one, else cpu."""
+
+    @model_validator(mode="after")
+    def _full_tuning_needs_plain_weights(self) -> Self:
+        if self.tuning == "full" and self.adapter:
+            raise ValueError("`tuning: full` takes no `adapter`. Fold it in first, with `judgeloop merge`.")
+        if self.tuning == "full" and self.quantization:
+            raise ValueError("4-bit weights cannot be trained. Remove `quantization`, or set `tuning: lora`.")
+        return self

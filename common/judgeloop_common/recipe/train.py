@@ -23,6 +23,8 @@ class TrainConfig(Section):
     deterministic: bool = False
     """Run one group at a time in data order, so that a run on a CPU repeats exactly. Needs staleness 0."""
 
+    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
+    """`adamw8bit` keeps AdamW's moments in a quarter of the memory. It needs the `quantize` extra."""
     learning_rate: PositiveFloat = 2e-5
     """AdamW's peak rate."""
     schedule: Literal["constant", "cosine"] = "constant"
@@ -36,8 +38,14 @@ class TrainConfig(Section):
     max_grad_norm: PositiveFloat = 1
     """The gradient of a whole update is clipped to this norm."""
 
+    ranks_per_node: PositiveInt = 1
+    """The learner's processes on each node, with a GPU each. Several ranks shard the model with FSDP2."""
+    nodes: PositiveInt = 1
+    """The learner's machines: the trainer's, and others that run `judgeloop serve learner`."""
+    collective_seconds: PositiveFloat = 600
+    """How long ranks wait for each other within a round. Waiting for work does not count."""
     micro_batch_tokens: PositiveInt = 8192
-    """The token budget of one forward and backward pass. A sample that exceeds it runs alone."""
+    """The token budget of one rank's forward and backward pass. A sample that exceeds it runs alone."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: slower, in far less memory."""
     gpu_memory_share: Share = 1
@@ -67,6 +75,10 @@ class TrainConfig(Section):
     """A step in which more of the samples than this have no verdict is not committed, and the run ends."""
     max_cost: PositiveFloat | None = None
     """End the run with a checkpoint once the judge has cost this much, over all restarts."""
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -14,7 +14,9 @@ class VllmLaunch(Section):
     """More environment variables for the server. Secrets do not belong here."""
     max_model_len: PositiveInt | None = None
     """The context length to serve. For rollout the default is the longest prompt plus the longest answer."""
+    tensor_parallel: PositiveInt = 1
+    """How many GPUs of one machine the model is split over."""
     gpu_memory_share: Share = 0.9
-    """How much of its GPU vLLM takes. `run` lowers the default when the GPU is shared."""
+    """How much of each GPU vLLM takes. `run` lowers the default when the GPU is shared."""
     start_timeout_seconds: PositiveFloat = 1800
     """How long the server may take to download, load and answer."""

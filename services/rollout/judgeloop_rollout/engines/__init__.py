@@ -1,6 +1,6 @@
 """What the rollout service asks of an engine."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -15,6 +15,8 @@ class GroupRequest:
     temperature: float
     top_p: float
     stop_token_ids: frozenset[int]
+    images: Sequence[bytes] = ()
+    """In the order of their places in the prompt, which holds all of each one's tokens."""
 
     def has_ended(self, token_ids: list[int]) -> bool:
         return token_ids[-1] in self.stop_token_ids or len(token_ids) == self.max_new_tokens
@@ -48,6 +50,12 @@ class Engine(Protocol):
 
     async def unload(self, adapter: str) -> None:
         """Forget an adapter that no request uses."""
+
+    async def reload(self, folder: Path) -> None:
+        """Replace all weights by those of the Hugging Face model in `folder`, which may be deleted afterwards.
+
+        Requests in flight pause, and go on under the new weights.
+        """
 
     def openai(self, route: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Head | bytes]:
         """The reply to POST /v1/ROUTE: its head, and then its body in pieces."""

@@ -1,6 +1,6 @@
 """What the coordinator and the learner say to each other. Neither side's libraries appear here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,7 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
+"""Where an image stands, each of its tokens is the image's mark: a negative number that comes from its hash.
+So sequences that are equal also show the same images."""
 Logprobs = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes
+    """The file."""
+    tokens: int
+    """How often its mark stands in a sequence for each time that it is shown."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,8 @@ class Bundle:
 
     prompt: Tokens
     completions: list[Completion]
+    images: Mapping[int, Image] = field(default_factory=dict)
+    """By their marks."""
 
     @property
     def size(self) -> int:
