@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
 
 import grpc
 
@@ -14,7 +15,8 @@ from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
 
 _CHUNK_BYTES = 2**20
-_LOAD_SECONDS = 600.0
+_ADAPTER_SECONDS = 600.0
+_WEIGHTS_SECONDS = 3600.0
 _GENERATE_SECONDS = 24 * 3600.0
 """A group may queue behind several steps. The service's watchdog deals with an engine that hangs."""
 
@@ -56,12 +58,18 @@ class RolloutRpc(ServiceChannel):
         digest = await asyncio.to_thread(lambda: hashlib.sha256(weights).hexdigest())
 
         def parts() -> Iterator[pb.LoadPolicyRequest]:
-            header = pb.AdapterHeader(policy=policy, config_json=config_json, sha256=digest, probe=probe)
-            yield pb.LoadPolicyRequest(header=header)
+            adapter = pb.Adapter(config_json=config_json, sha256=digest)
+            yield pb.LoadPolicyRequest(header=pb.PolicyHeader(policy=policy, probe=probe, adapter=adapter))
             for start in range(0, len(weights), _CHUNK_BYTES):
                 yield pb.LoadPolicyRequest(chunk=weights[start : start + _CHUNK_BYTES])
 
+        await self._load(parts(), _ADAPTER_SECONDS)
+
+    async def load_weights(self, policy: pb.Policy, folder: Path, probe: pb.Probe | None = None) -> None:
+        """Have the replica reload all weights from a Hugging Face folder that it sees at the same path."""
+        header = pb.PolicyHeader(policy=policy, probe=probe, weights_folder=str(folder.absolute()))
+        await self._load(iter([pb.LoadPolicyRequest(header=header)]), _WEIGHTS_SECONDS)
+
+    async def _load(self, parts: Iterator[pb.LoadPolicyRequest], timeout: float) -> None:
         async with self.call() as channel:
-            await RolloutServiceStub(channel).LoadPolicy(
-                parts(), timeout=_LOAD_SECONDS, metadata=self.metadata
-            )
+            await RolloutServiceStub(channel).LoadPolicy(parts, timeout=timeout, metadata=self.metadata)

@@ -182,7 +182,7 @@ async def test_a_bad_adapter_is_refused_and_the_policy_stays(rollout, adapters):
         await rollout.load_policy(pb.Policy(lineage="x"), config, b"not safetensors" * 400_000)
     with pytest.raises(InputError, match="checksum"):
         async with rollout.call() as channel:
-            header = pb.AdapterHeader(config_json=config, sha256="0" * 64)
+            header = pb.PolicyHeader(adapter=pb.Adapter(config_json=config, sha256="0" * 64))
             parts = [pb.LoadPolicyRequest(header=header), pb.LoadPolicyRequest(chunk=b"1")]
             await RolloutServiceStub(channel).LoadPolicy(iter(parts), timeout=30)
     assert (await generate(rollout))[0].policy == policy

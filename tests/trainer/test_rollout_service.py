@@ -31,7 +31,7 @@ async def test_callers_that_stop_reading_or_sending_are_no_stall_of_the_engine(r
             await asyncio.sleep(0)
 
     async def half_an_upload():
-        yield pb.LoadPolicyRequest(header=pb.AdapterHeader(config_json=CONFIG))
+        yield pb.LoadPolicyRequest(header=pb.PolicyHeader(adapter=pb.Adapter(config_json=CONFIG)))
         await asyncio.Future()
 
     engine, announce = FakeEngine(), tmp_path / "own.json"
@@ -54,7 +54,7 @@ async def test_swaps_that_fail_do_not_hide_a_frozen_engine(rig, tmp_path):
 
     engine, announce = FakeEngine(), tmp_path / "own.json"
     engine.before["load"] = hang
-    header = pb.AdapterHeader(config_json=CONFIG, sha256=hashlib.sha256().hexdigest())
+    header = pb.PolicyHeader(adapter=pb.Adapter(config_json=CONFIG, sha256=hashlib.sha256().hexdigest()))
     async with rig.another_rollout(engine, announce, overrides=IMPATIENT) as address, asyncio.timeout(30):
         rollout = RolloutRpc(address)
         while announce.exists():  # until the service gives up

@@ -173,7 +173,9 @@ class GenerateResponse(_message.Message):
         """One for each token, under the distribution that was sampled: after temperature and top-p."""
 
     @_builtins.property
-    def policy(self) -> Global___Policy: ...
+    def policy(self) -> Global___Policy:
+        """That of the first token. With full weights, later tokens may come from later versions."""
+
     def __init__(
         self,
         *,
@@ -193,7 +195,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class LoadPolicyRequest(_message.Message):
-    """A header, then the adapter's safetensors file in chunks."""
+    """A header. For an adapter, its safetensors file follows in chunks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -201,11 +203,11 @@ class LoadPolicyRequest(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     @_builtins.property
-    def header(self) -> Global___AdapterHeader: ...
+    def header(self) -> Global___PolicyHeader: ...
     def __init__(
         self,
         *,
-        header: Global___AdapterHeader | None = ...,
+        header: Global___PolicyHeader | None = ...,
         chunk: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
@@ -219,42 +221,70 @@ class LoadPolicyRequest(_message.Message):
 Global___LoadPolicyRequest: _TypeAlias = LoadPolicyRequest  # noqa: Y015
 
 @_typing.final
-class AdapterHeader(_message.Message):
+class PolicyHeader(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     POLICY_FIELD_NUMBER: _builtins.int
-    CONFIG_JSON_FIELD_NUMBER: _builtins.int
-    SHA256_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
-    config_json: _builtins.str
-    """PEFT's adapter_config.json."""
-    sha256: _builtins.str
-    """Of the chunks together, in hexadecimal."""
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FOLDER_FIELD_NUMBER: _builtins.int
+    weights_folder: _builtins.str
+    """The absolute path of a Hugging Face model's folder, on storage that the replica shares.
+    It is not read after the call has been answered.
+    """
     @_builtins.property
     def policy(self) -> Global___Policy: ...
     @_builtins.property
     def probe(self) -> Global___Probe:
-        """If given, an adapter under which the engine disagrees with it is refused, and never used."""
+        """If given, a policy under which the engine disagrees with it is refused, and never sampled from."""
 
+    @_builtins.property
+    def adapter(self) -> Global___Adapter: ...
     def __init__(
         self,
         *,
         policy: Global___Policy | None = ...,
+        probe: Global___Probe | None = ...,
+        adapter: Global___Adapter | None = ...,
+        weights_folder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "policy", b"policy", "probe", b"probe", "source", b"source", "weights_folder", b"weights_folder"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "policy", b"policy", "probe", b"probe", "source", b"source", "weights_folder", b"weights_folder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["adapter", "weights_folder"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___PolicyHeader: _TypeAlias = PolicyHeader  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    config_json: _builtins.str
+    """PEFT's adapter_config.json."""
+    sha256: _builtins.str
+    """Of the chunks together, in hexadecimal."""
+    def __init__(
+        self,
+        *,
         config_json: _builtins.str = ...,
         sha256: _builtins.str = ...,
-        probe: Global___Probe | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "probe", b"probe"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "policy", b"policy", "probe", b"probe", "sha256", b"sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_json", b"config_json", "sha256", b"sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AdapterHeader: _TypeAlias = AdapterHeader  # noqa: Y015
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Probe(_message.Message):
-    """What the learner computes under an adapter: the likeliest next token's logprob after each prefix."""
+    """What the learner computes under a policy: the likeliest next token's logprob after each prefix."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -63,7 +63,7 @@ class RolloutServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Streams each sample of a group as it ends. The whole group uses the newest policy at the moment
+        """Streams each sample of a group as it ends. The group starts on the newest policy at the moment
         that it enters the engine. FAILED_PRECONDITION means that the replica lacks `min_policy`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -71,7 +71,8 @@ class RolloutServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def LoadPolicy(self, request_iterator, context):
-        """Makes an adapter the newest policy. Groups in flight finish on the policy that they began with.
+        """Makes an adapter, or full weights, the newest policy. Groups in flight finish on the adapter that
+        they began with. Full weights replace the old ones, so groups pause and go on under the new.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

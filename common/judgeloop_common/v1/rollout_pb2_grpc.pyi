@@ -35,11 +35,13 @@ class RolloutServiceStub:
     def __new__(cls, channel: _aio.Channel) -> RolloutServiceAsyncStub: ...
     GetEngine: _grpc.UnaryUnaryMultiCallable[_rollout_pb2.GetEngineRequest, _rollout_pb2.GetEngineResponse]
     Generate: _grpc.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]
-    """Streams each sample of a group as it ends. The whole group uses the newest policy at the moment
+    """Streams each sample of a group as it ends. The group starts on the newest policy at the moment
     that it enters the engine. FAILED_PRECONDITION means that the replica lacks `min_policy`.
     """
     LoadPolicy: _grpc.StreamUnaryMultiCallable[_rollout_pb2.LoadPolicyRequest, _rollout_pb2.LoadPolicyResponse]
-    """Makes an adapter the newest policy. Groups in flight finish on the policy that they began with."""
+    """Makes an adapter, or full weights, the newest policy. Groups in flight finish on the adapter that
+    they began with. Full weights replace the old ones, so groups pause and go on under the new.
+    """
 
 @_typing.type_check_only
 class RolloutServiceAsyncStub(RolloutServiceStub):
@@ -48,11 +50,13 @@ class RolloutServiceAsyncStub(RolloutServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetEngine: _aio.UnaryUnaryMultiCallable[_rollout_pb2.GetEngineRequest, _rollout_pb2.GetEngineResponse]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_rollout_pb2.GenerateRequest, _rollout_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams each sample of a group as it ends. The whole group uses the newest policy at the moment
+    """Streams each sample of a group as it ends. The group starts on the newest policy at the moment
     that it enters the engine. FAILED_PRECONDITION means that the replica lacks `min_policy`.
     """
     LoadPolicy: _aio.StreamUnaryMultiCallable[_rollout_pb2.LoadPolicyRequest, _rollout_pb2.LoadPolicyResponse]  # type: ignore[assignment]
-    """Makes an adapter the newest policy. Groups in flight finish on the policy that they began with."""
+    """Makes an adapter, or full weights, the newest policy. Groups in flight finish on the adapter that
+    they began with. Full weights replace the old ones, so groups pause and go on under the new.
+    """
 
 class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
     """Samples from the policy: tokens in, tokens out."""
@@ -70,7 +74,7 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _rollout_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rollout_pb2.GenerateResponse], _abc.AsyncIterator[_rollout_pb2.GenerateResponse]]:
-        """Streams each sample of a group as it ends. The whole group uses the newest policy at the moment
+        """Streams each sample of a group as it ends. The group starts on the newest policy at the moment
         that it enters the engine. FAILED_PRECONDITION means that the replica lacks `min_policy`.
         """
 
@@ -80,6 +84,8 @@ class RolloutServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_rollout_pb2.LoadPolicyRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_rollout_pb2.LoadPolicyResponse, _abc.Awaitable[_rollout_pb2.LoadPolicyResponse]]:
-        """Makes an adapter the newest policy. Groups in flight finish on the policy that they began with."""
+        """Makes an adapter, or full weights, the newest policy. Groups in flight finish on the adapter that
+        they began with. Full weights replace the old ones, so groups pause and go on under the new.
+        """
 
 def add_RolloutServiceServicer_to_server(servicer: RolloutServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

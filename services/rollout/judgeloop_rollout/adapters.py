@@ -79,10 +79,10 @@ class Adapters:
             self._retire_if_unused(lent)
 
     async def receive(
-        self, header: pb.AdapterHeader, chunks: AsyncIterator[bytes], name: str | None = None
+        self, header: pb.PolicyHeader, chunks: AsyncIterator[bytes], name: str | None = None
     ) -> None:
         """Load an adapter as the newest policy, or under `name`."""
-        require_plain_lora(header.config_json)
+        require_plain_lora(header.adapter.config_json)
         adapter = _new_name(header.policy)
         try:
             await _store(header, chunks, self._folder / adapter)
@@ -104,7 +104,7 @@ class Adapters:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=2)
 
-    async def _activate(self, header: pb.AdapterHeader, adapter: str, name: str | None) -> None:
+    async def _activate(self, header: pb.PolicyHeader, adapter: str, name: str | None) -> None:
         self.loaded += 1
         spare = LoadedPolicy(header.policy, adapter)
         try:
@@ -157,11 +157,11 @@ def _new_name(policy: pb.Policy) -> str:
     return f"v{policy.version}-{uuid.uuid4().hex[:12]}"
 
 
-async def _store(header: pb.AdapterHeader, chunks: AsyncIterator[bytes], folder: Path) -> None:
+async def _store(header: pb.PolicyHeader, chunks: AsyncIterator[bytes], folder: Path) -> None:
     digest = hashlib.sha256()
     try:
         folder.mkdir()
-        (folder / CONFIG_FILE).write_text(header.config_json, encoding="utf-8")
+        (folder / CONFIG_FILE).write_text(header.adapter.config_json, encoding="utf-8")
         with (folder / WEIGHTS_FILE).open("wb") as file:
             async for chunk in chunks:
                 if file.tell() + len(chunk) > MAX_ADAPTER_BYTES:
@@ -172,5 +172,5 @@ async def _store(header: pb.AdapterHeader, chunks: AsyncIterator[bytes], folder:
         raise UnavailableError(
             f"Cannot write to {folder}: {error.strerror}. See rollout.adapter_dir."
         ) from None
-    if digest.hexdigest() != header.sha256:
+    if digest.hexdigest() != header.adapter.sha256:
         raise InputError("The adapter's bytes do not match its checksum.")

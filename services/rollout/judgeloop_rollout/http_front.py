@@ -82,10 +82,10 @@ class OpenAiFront:
         # The engine gets a copy, since vLLM dies if an adapter's folder is deleted under it.
         with weights.open("rb") as file, self._workload.swapping():
             digest = await asyncio.to_thread(hashlib.file_digest, file, "sha256")
-            header = pb.AdapterHeader(
+            adapter = pb.Adapter(
                 config_json=read_text(config, "adapter's settings"), sha256=digest.hexdigest()
             )
-            await self._adapters.receive(header, _chunks(weights), name)
+            await self._adapters.receive(pb.PolicyHeader(adapter=adapter), _chunks(weights), name)
         return PlainTextResponse(f"Loaded {name}.\n")
 
     async def unload_lora_adapter(self, body: Body) -> Response:
