@@ -95,6 +95,7 @@ async def start_vllm(
     arguments += [model] if arguments[-1:] == ["serve"] else ["--model", model]
     arguments += ["--host", "127.0.0.1", "--port", str(port), "--generation-config", "vllm"]
     arguments += ["--gpu-memory-utilization", str(launch.gpu_memory_share), "--disable-uvicorn-access-log"]
+    arguments += ["--tensor-parallel-size", str(launch.tensor_parallel)]
     if launch.max_model_len:
         arguments += ["--max-model-len", str(launch.max_model_len)]
     api_key = secrets.token_urlsafe()

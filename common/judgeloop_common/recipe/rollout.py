@@ -18,6 +18,8 @@ class VllmConfig(VllmLaunch):
 class RolloutConfig(Listener):
     url: Addresses | None = None
     """Replicas that are already running: HTTP URLs, or HOST:PORT of their gRPC sides."""
+    replicas: PositiveInt = 1
+    """How many rollout services `run` and `launch` start, each with GPUs of its own."""
     engine: Literal["embedded", "vllm"] = "embedded"
     """`vllm` is for GPUs. `embedded` runs transformers inside the service, for laptops and tests."""
     max_new_tokens: PositiveInt = 256
@@ -44,7 +46,9 @@ class RolloutConfig(Listener):
         return self.max_batch or (256 if self.engine == "vllm" else 32)
 
     @model_validator(mode="after")
-    def _attaching_needs_the_vllm_engine(self) -> Self:
+    def _attaching_is_possible(self) -> Self:
         if self.vllm.url and self.engine != "vllm":
             raise ValueError("`vllm.url` is set, so `engine` must be vllm.")
+        if self.vllm.url and self.replicas > 1:
+            raise ValueError("`vllm.url` is one server, which takes one service. Remove `replicas`.")
         return self
