@@ -22,13 +22,19 @@ def speed_up_on_cpu(model: torch.nn.Module, *, inference_only: bool = False) -> 
     if not (on_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return
     for layer in model.modules():
-        if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LEAST_WEIGHTS:
-            weight = layer.weight
-            if weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad:
-                layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+        if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LEAST_WEIGHTS and _suits(layer):
+            layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+
+
+def _suits(layer: torch.nn.Linear) -> bool:
+    weight = layer.weight
+    trained = weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+    return weight.is_cpu and weight.dtype == torch.float32 and not trained
 
 
 def _forward(layer: torch.nn.Linear, input: Tensor) -> Tensor:
+    if not _suits(layer) or torch.is_autocast_enabled("cpu"):  # it may have been unfrozen, cast or moved
+        return torch.nn.Linear.forward(layer, input)
     product = _FrozenProduct.apply if input.requires_grad else _product
     output: Tensor = product(input, layer.weight, layer.bias)
     return output
@@ -49,7 +55,7 @@ def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
+        context.weight = weight  # FSDP2 frees its storage, and fills the same one for the backward pass
         return _product(input, weight, bias)
 
     @staticmethod

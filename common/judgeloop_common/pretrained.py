@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,24 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.cpu_linear import speed_up_on_cpu
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, require_extra, summarize
 
 log = logging.getLogger(__name__)
 
 transformers.utils.logging.disable_progress_bar()
+
+VISION_PROCESSORS = {
+    "idefics3": "Idefics3Processor",
+    "smolvlm": "Idefics3Processor",  # its own writes the same tokens, but needs num2words for videos
+    "qwen2_vl": "Qwen2VLProcessor",
+    "qwen2_5_vl": "Qwen2_5_VLProcessor",
+    "qwen3_vl": "Qwen3VLProcessor",
+    "qwen3_vl_moe": "Qwen3VLProcessor",
+    "qwen3_5": "Qwen3VLProcessor",
+    "qwen3_5_moe": "Qwen3VLProcessor",
+}
+"""The architectures that can be shown images. In all of them an image's tokens attend as text does, which
+sharing a prompt relies on, and which is not so in Gemma 3, PaliGemma or Llama 3.2 Vision."""
 
 
 @contextmanager
@@ -51,15 +65,82 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
-def load_causal_lm(name: str, *, dtype: str, device: str, trust_remote_code: bool) -> Any:
-    """The model with frozen weights, in evaluation mode."""
-    place = pick_device(device)
-    with loading(name):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=pick_dtype(dtype, place), device_map=place, trust_remote_code=trust_remote_code
+def model_class(config: Any) -> Any:
+    """The Auto class that builds all of the model, with the names that its checkpoint and vLLM use."""
+    if config.model_type in VISION_PROCESSORS:
+        return transformers.AutoModelForImageTextToText
+    writes_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    if hasattr(config, "vision_config") and not writes_text:
+        raise InputError(
+            f"{config.name_or_path} is a vision model of the architecture {config.model_type}, which is not "
+            f"supported. These are: {', '.join(VISION_PROCESSORS)}."
         )
+    return transformers.AutoModelForCausalLM
+
+
+def load_causal_lm(
+    name: str, *, dtype: str, device: str, trust_remote_code: bool, quantization: str | None = None
+) -> Any:
+    """The text or vision model with frozen weights, in evaluation mode.
+
+    `quantization` applies to the text decoder's linear layers. Embeddings, the output layer, the image
+    encoder and fused experts stay in `dtype`. A checkpoint that is already quantised is loaded as it is.
+    """
+    place = pick_device(device)
+    options: dict[str, Any] = {"dtype": pick_dtype(dtype, place), "trust_remote_code": trust_remote_code}
+    with loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    stored = stored_quantization(config)
+    if quantization and stored not in (None, quantization):
+        raise InputError(f"model.quantization: {name} is already quantised, as {stored}. Remove the key.")
+    if "nf4" in (quantization, stored):
+        require_extra("quantize", "bitsandbytes", f"Holding {name} in 4 bits")
+    try:
+        with loading(name):
+            if quantization and not stored:
+                options["quantization_config"] = _nf4_config(config, **options)
+            model = model_class(config).from_pretrained(name, device_map=place, **options)
+    except ImportError as error:
+        raise InputError(f"The model {name} needs a package that is missing: {summarize(error)}") from None
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # bitsandbytes would repack the weight for a kernel that has no backward pass, without a word.
+            layer.support_avx512bf16_for_cpu = False
     speed_up_on_cpu(model.eval().requires_grad_(False))
     return model
+
+
+def stored_quantization(config: Any) -> str | None:
+    """How the checkpoint itself is quantised: `nf4`, or another method's name, such as `awq` or `fp8`."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return None
+    if stored.get("load_in_4bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4"))
+    return str(stored.get("quant_method", "bitsandbytes"))
+
+
+def _nf4_config(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    with torch.device("meta"):
+        model = model_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    others = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=sorted(others - linear_layers(model).keys()),
+    )
+
+
+def language_model(model: Any) -> Any:
+    """The text decoder: embeddings, layers and final norm, without the output layer or an image encoder."""
+    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def use_attention(model: Any, name: str) -> None:
+    """Set the text decoder's attention function. An image encoder keeps its own."""
+    language_model(model).set_attn_implementation(name)
 
 
 def context_length(config: Any) -> int:
@@ -73,7 +154,7 @@ def sharing_obstacle(model: Any) -> str | None:
     Sharing replaces the attention function, so it is exact only where that function is plain causal
     attention and nothing else mixes tokens.
     """
-    config = model.config.get_text_config()
+    config, decoder = model.config.get_text_config(), language_model(model)
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
     if kinds:
         return f"it has {' and '.join(sorted(kinds))} layers"
@@ -81,19 +162,20 @@ def sharing_obstacle(model: Any) -> str | None:
         return "its attention has a window"
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "alibi", None):
         return "it alters its attention scores"
-    if getattr(model, "_is_stateful", False):
+    if getattr(decoder, "_is_stateful", False):
         return "it has recurrent layers"
-    if not (model._supports_attention_backend and model._supports_sdpa):
+    if not (decoder._supports_attention_backend and decoder._supports_sdpa):
         return "its attention function cannot be replaced"
     return None
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """Those that can take an adapter, which the output layer cannot, by their full names."""
+    """Those that can take an adapter, which are the text decoder's, by their full names."""
+    own = set(language_model(model).modules()) - {model.get_output_embeddings()}
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module in own
     }
 
 
@@ -111,3 +193,17 @@ def lora_layers(model: Any, target_modules: list[str] | None) -> dict[str, Any]:
             f"An adapter can go on: {', '.join(sorted(set(short_names.values())))}."
         )
     return {name: layers[name] for name, short in short_names.items() if short in (target_modules or [short])}
+
+
+def lora_targets(model: Any, layers: Iterable[str]) -> list[str] | str:
+    """`layers` as PEFT's `target_modules`: short names, or a pattern if an image encoder has them too."""
+    short_names = sorted({name.rpartition(".")[2] for name in layers})
+    if model.config.get_text_config() is model.config:
+        return short_names
+    decoder = next(name for name, module in model.named_modules() if module is language_model(model))
+    return rf"{re.escape(decoder)}\..*\.({'|'.join(short_names)})"
+
+
+def layer_shape(layer: Any) -> tuple[int, int]:
+    """A linear layer's inputs and outputs. A quantised weight's own shape says neither."""
+    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)

@@ -38,3 +38,13 @@ def test_packed_weights_give_the_same_logits_and_leave_a_tied_embedding_usable(t
             tokens = torch.arange(length)[None]
             torch.testing.assert_close(fast(tokens).logits, plain(tokens).logits, atol=1e-4, rtol=1e-4)
     assert (fast.dtype, fast.device) == (plain.dtype, plain.device)
+
+
+def test_a_layer_that_is_unfrozen_or_cast_later_stays_right():
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(256, 256).requires_grad_(False), torch.randn(3, 256)
+    speed_up_on_cpu(layer)
+    layer.requires_grad_(True)(inputs).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(256, -1))
+    layer.requires_grad_(False).double()
+    torch.testing.assert_close(layer(inputs.double()), inputs.double() @ layer.weight.T + layer.bias)
