@@ -14,6 +14,7 @@ from torch import Tensor
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.pretrained import VISION_PROCESSORS, loading
 
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -99,7 +100,7 @@ class Vision:
 def _decode(image: bytes) -> Image.Image:
     """Upright, and on white where it is transparent, as vLLM reads it."""
     try:
-        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(image)))
+        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(image), formats=_FORMATS))
     except Image.UnidentifiedImageError:
         raise InputError("An image cannot be read: it is not a PNG, JPEG, WebP or GIF file.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

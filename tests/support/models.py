@@ -11,6 +11,7 @@ CHAT_TEMPLATE = (
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2
 VOCAB_SIZE = 320
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
@@ -144,6 +145,21 @@ def _idefics(architecture):
         "processor_config.json": {"processor_class": f"{kind}Processor", "image_seq_len": 4},
     }
     return tokenizer, settings, files
+
+
+def small_smolvlm(folder):
+    """SmolVLM-256M-Instruct with a processor that makes one tile of an image, in place of a dozen or more."""
+    from huggingface_hub import snapshot_download
+
+    source = snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for file in Path(source).iterdir():
+        if file.name == "preprocessor_config.json":
+            settings = json.loads(file.read_text()) | {"size": {"longest_edge": 512}}
+            (Path(folder) / file.name).write_text(json.dumps(settings))
+        else:
+            (Path(folder) / file.name).symlink_to(file.resolve())
+    return folder
 
 
 def draw_image(colour="red", shape="circle", size=(84, 56)):

@@ -4,21 +4,27 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from judgeloop_common.errors import InputError, JudgeloopError, summarize
+from judgeloop_common.image_encoder import ImageEncoder
 from judgeloop_common.pretrained import context_length, load_causal_lm, sharing_obstacle
 from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.vision import load_vision, takes_no_images
 from judgeloop_rollout.engines import GroupRequest, Head, Sample
 from judgeloop_rollout.engines.embedded.decoders import BatchedDecoder, PlainDecoder
 from judgeloop_rollout.engines.embedded.group import Group
+from judgeloop_rollout.engines.embedded.images import find_images
 from judgeloop_rollout.engines.embedded.lora import LoraHooks, LoraWeights
 from judgeloop_rollout.engines.embedded.openai_api import OpenAiApi
+from judgeloop_rollout.engines.embedded.weights import replace_weights
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +34,17 @@ _PREFILL_TOKENS = 2048  # new prompts join a step until they hold this many toke
 class EmbeddedEngine:
     def __init__(self, config: ModelConfig) -> None:
         self.model = load_causal_lm(
-            config.name, dtype=config.dtype, device=config.device, trust_remote_code=config.trust_remote_code
+            config.name,
+            dtype=config.dtype,
+            device=config.device,
+            trust_remote_code=config.trust_remote_code,
+            quantization=config.quantization,
         )
+        vision = load_vision(config.name, config.trust_remote_code)
+        self._encoder = ImageEncoder(self.model, vision) if vision else None
         self.context_length = context_length(self.model.config)
         self.float32: bool = self.model.dtype == torch.float32
-        self._api = OpenAiApi(config, self.model, self.context_length)
+        self._api = OpenAiApi(config, self.model, vision, self.context_length)
         self._steps = 0
         self._hooks = LoraHooks(self.model)
         obstacle = sharing_obstacle(self.model)
@@ -40,7 +52,9 @@ class EmbeddedEngine:
             log.warning(
                 "%s cannot share a prompt's cache: %s. Groups are decoded apart.", config.name, obstacle
             )
-        self._decoder = (PlainDecoder if obstacle else BatchedDecoder)(self.model, self._hooks)
+        self._decoder = (PlainDecoder if obstacle else BatchedDecoder)(self.model, self._hooks, self._encoder)
+        # One thread does all that touches the weights, so a reload falls between two steps.
+        self._thread = ThreadPoolExecutor(1, "engine")
         self._adapters: dict[str | None, LoraWeights] = {None: {}}
         self._waiting: deque[Group] = deque()
         self._arrival = asyncio.Event()
@@ -53,6 +67,7 @@ class EmbeddedEngine:
             yield
         finally:
             self._stepping.cancel()
+            self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def generate(
         self, request: GroupRequest, adapter: str | None, every_token: bool = False
@@ -60,9 +75,10 @@ class EmbeddedEngine:
         vocabulary = self.model.get_input_embeddings().num_embeddings
         if max(request.prompt_ids) >= vocabulary:
             raise InputError(f"Token id {max(request.prompt_ids)} is outside the vocabulary of {vocabulary}.")
+        places = await asyncio.to_thread(self._find_images, request) if request.images else []
         ended: asyncio.Queue[Sample | Exception] = asyncio.Queue()
         deliver = partial(_deliver, asyncio.get_running_loop(), ended)
-        group = Group(request, self._adapters[adapter], deliver, every_token)
+        group = Group(request, self._adapters[adapter], deliver, every_token, places)
         self._waiting.append(group)
         self._arrival.set()
         try:
@@ -82,6 +98,9 @@ class EmbeddedEngine:
     async def unload(self, adapter: str) -> None:
         self._adapters.pop(adapter, None)
 
+    async def reload(self, folder: Path) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._reload, folder))
+
     def openai(self, route: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Head | bytes]:
         return self._api.reply(route, body, partial(self.generate, adapter=adapter, every_token=True))
 
@@ -93,6 +112,16 @@ class EmbeddedEngine:
         await asyncio.shield(self._stepping)
         raise AssertionError("the loop ends only by raising")
 
+    def _find_images(self, request: GroupRequest) -> list[Tensor]:
+        if self._encoder is None:
+            raise takes_no_images(self.model.name_or_path)
+        return find_images(self._encoder.vision, request)
+
+    def _reload(self, folder: Path) -> None:
+        replace_weights(self.model, folder)
+        if self._encoder:
+            self._encoder.encode.cache_clear()
+
     async def _step_forever(self) -> NoReturn:
         batch: list[Group] = []
         while True:
@@ -103,7 +132,7 @@ class EmbeddedEngine:
                 room -= len(batch[-1].request.prompt_ids)
             batch = [group for group in batch if group.unfinished and not group.cancelled]
             if batch:
-                await asyncio.to_thread(self._step, batch)
+                await asyncio.wrap_future(self._thread.submit(self._step, batch))
                 self._steps += 1
             elif not self._waiting:
                 await self._arrival.wait()

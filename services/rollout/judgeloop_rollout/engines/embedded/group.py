@@ -1,13 +1,14 @@
 """A group inside the embedded engine: its unfinished samples, and how their next tokens are drawn."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from judgeloop_common.image_encoder import ImageEncoder, Shown, positions
 from judgeloop_common.nucleus import outside_nucleus
 from judgeloop_rollout.engines import GroupRequest, Sample
 from judgeloop_rollout.engines.embedded.lora import LoraWeights
@@ -20,6 +21,8 @@ class Group:
     deliver: Callable[[Sample | Exception], object]
     every_token: bool = False
     """Also deliver a copy of each unfinished sample as it grows."""
+    image_places: Sequence[Tensor] = ()
+    """For each of the request's images, where its tokens stand in the prompt."""
     cancelled: bool = False
     cache: Any = None
     """The decoder's keys and values. None until the prompt has been read."""
@@ -29,14 +32,23 @@ class Group:
         self.unfinished = [Sample(index, [], []) for index in range(len(self.request.seeds))]
         # A stream of its own makes a sample independent of what else is in the batch.
         self._streams = [random.Random(seed) for seed in self.request.seeds]
+        self._after_prompt = 0
 
     @property
     def generated(self) -> int:
         """How many tokens each unfinished sample has."""
         return len(self.unfinished[0].token_ids)
 
-    def next_inputs(self) -> list[int]:
-        return [s.token_ids[-1] for s in self.unfinished] if self.generated else self.request.prompt_ids
+    def next_inputs(self, encoder: ImageEncoder | None) -> tuple[list[int], Tensor, Shown]:
+        """The prompt, or else a token for each sample; their positions as (axes, tokens); their images."""
+        if self.generated:
+            tokens = [sample.token_ids[-1] for sample in self.unfinished]
+            return tokens, torch.full((1, len(tokens)), self._after_prompt + self.generated - 1), []
+        encoded = map(encoder.encode, self.request.images) if encoder else ()
+        shown = list(zip(self.image_places, encoded, strict=True))
+        along = positions(len(self.request.prompt_ids), shown)
+        self._after_prompt = int(along.max()) + 1
+        return self.request.prompt_ids, along, shown
 
     def advance(self, logits: Tensor) -> list[int]:
         """Draw a token for each sample, deliver those that end, and return the places of the others."""

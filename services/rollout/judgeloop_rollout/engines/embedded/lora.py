@@ -9,11 +9,10 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
-from judgeloop_common.pretrained import linear_layers
+from judgeloop_common.pretrained import layer_shape, linear_layers
 
 LoraWeights = dict[str, tuple[Tensor, Tensor]]
 """For each adapted layer, the matrices (inputs, rank) and (rank, outputs), with the scale applied."""
@@ -25,8 +24,7 @@ class LoraHooks:
         self._spans: list[tuple[LoraWeights, slice]] = []
         self._shapes: dict[str, tuple[int, int]] = {}
         for name, module in linear_layers(model).items():
-            rows, columns = module.weight.shape
-            self._shapes[name] = (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
+            self._shapes[name] = layer_shape(module)
             module.register_forward_hook(partial(self._add_lora, name))
 
     def select(self, runs: list[tuple[LoraWeights, int]]) -> None:

@@ -1,4 +1,4 @@
-"""OpenAI's completion routes on the embedded engine: plain text, without tools or constrained output."""
+"""OpenAI's completion routes on the embedded engine: text and images, without tools or constrained output."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jinja2
 import transformers
@@ -17,17 +17,26 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import read_text
+from judgeloop_common.images import MAX_IMAGES, decode_inline
 from judgeloop_common.pretrained import loading
 from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.vision import Vision, takes_no_images
 from judgeloop_rollout.engines import GroupRequest, Head, Sample
+from judgeloop_rollout.engines.embedded.images import expand_images
 
 Generate = Callable[[GroupRequest], AsyncGenerator[Sample]]
 StopText = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
+class _Part(BaseModel):
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: dict[str, str] = {}
+
+
 class _Message(BaseModel):
     role: str
-    content: str
+    content: list[_Part] | str
 
 
 class _Body(BaseModel):
@@ -57,8 +66,9 @@ class _Choice:
 
 
 class OpenAiApi:
-    def __init__(self, config: ModelConfig, model: Any, context_length: int) -> None:
+    def __init__(self, config: ModelConfig, model: Any, vision: Vision | None, context_length: int) -> None:
         self._config = config
+        self._vision = vision
         self._context_length = context_length
         stops = model.generation_config.eos_token_id
         self._model_stops = stops if isinstance(stops, list) else [stops]
@@ -73,6 +83,8 @@ class OpenAiApi:
             )
         if config.chat_template:
             tokenizer.chat_template = read_text(config.chat_template, "chat template")
+        elif self._vision and self._vision.chat_template and not config.tokenizer:
+            tokenizer.chat_template = self._vision.chat_template
         return tokenizer
 
     async def reply(
@@ -151,9 +163,11 @@ class OpenAiApi:
 
     def _group_request(self, body: _Body, chat: bool) -> GroupRequest:
         prompt = body.prompt
+        messages, images = _read_messages(body.messages if chat else [])
+        if images and not self._vision:
+            raise takes_no_images(self._config.name)
         try:
             if chat:
-                messages = [message.model_dump() for message in body.messages]
                 options = body.chat_template_kwargs | {"add_generation_prompt": True, "tokenize": False}
                 prompt = self._tokenizer.apply_chat_template(messages, **options)
             ids = (
@@ -163,6 +177,8 @@ class OpenAiApi:
             )
         except (ValueError, TypeError, IndexError, jinja2.TemplateError) as error:
             raise InputError(f"The prompt cannot be encoded: {summarize(error)}") from None
+        if images and self._vision:
+            ids = expand_images(self._vision, ids, images)
         room = self._context_length - len(ids)
         if not ids or room < 1:
             raise InputError(
@@ -172,9 +188,36 @@ class OpenAiApi:
         stops = frozenset([*self._model_stops, self._tokenizer.eos_token_id]) - {None}
         stream = random.Random(body.seed)
         seeds = [stream.getrandbits(63) for _ in range(body.n)]
-        return GroupRequest(
-            ids, seeds, min(wanted, room), body.temperature and max(body.temperature, 0.01), body.top_p, stops
-        )
+        temperature = body.temperature and max(body.temperature, 0.01)
+        return GroupRequest(ids, seeds, min(wanted, room), temperature, body.top_p, stops, images)
+
+
+def _read_messages(messages: list[_Message]) -> tuple[list[dict[str, Any]], list[bytes]]:
+    """The messages as chat templates take them, and their images."""
+    read, images = [], []
+    for message in messages:
+        content: Any = message.content
+        if not isinstance(content, str):
+            shown = [_read_image(part) for part in content if part.type == "image_url"]
+            parts = [
+                {"type": "text", "text": p.text} if p.type == "text" else {"type": "image"} for p in content
+            ]
+            content = parts if shown else "\n".join(part.text for part in content)
+            images += shown
+        read.append({"role": message.role, "content": content})
+    if len(images) > MAX_IMAGES:
+        raise InputError(f"`messages`: there are {len(images)} images, and the most is {MAX_IMAGES}.")
+    return read, images
+
+
+def _read_image(part: _Part) -> bytes:
+    try:
+        image = decode_inline(part.image_url.get("url", ""))
+    except InputError as error:
+        raise InputError(f"`image_url`: {error}") from None
+    if image is None:
+        raise InputError("`image_url`: the embedded engine fetches nothing. Give a base64 data: URL.")
+    return image
 
 
 def _parse(fields: dict[str, Any]) -> _Body:

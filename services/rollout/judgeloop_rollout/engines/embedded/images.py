@@ -1,0 +1,42 @@
+"""Where a request's images stand in its prompt."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.vision import Vision
+from judgeloop_rollout.engines import GroupRequest
+
+
+def expand_images(vision: Vision, prompt_ids: list[int], images: list[bytes]) -> list[int]:
+    """Put all of each image's tokens in the place of the one that the chat template wrote for it."""
+    if (count := prompt_ids.count(vision.token_id)) != len(images):
+        raise InputError(f"The prompt has {count} of `{vision.placeholder}`, for {len(images)} images.")
+    expansions = map(vision.expand, images)
+    return [each for id in prompt_ids for each in (next(expansions) if id == vision.token_id else [id])]
+
+
+def find_images(vision: Vision, request: GroupRequest) -> list[Tensor]:
+    """The places of each image's image tokens. Any others were sampled in an earlier turn, and stay plain."""
+    prompt, image_token = _as_text(request.prompt_ids), re.escape(chr(vision.token_id))
+    found, start = [], 0
+    for number, image in enumerate(request.images, 1):
+        ids = vision.expand(image)
+        whole = re.compile(f"(?<!{image_token}){re.escape(_as_text(ids))}(?!{image_token})")
+        match = whole.search(prompt, start)
+        if not match:
+            raise InputError(
+                f"The prompt has no place for image {number} of {len(request.images)}, which takes "
+                f"{ids.count(vision.token_id)} image tokens. Give the images in the prompt's order, and "
+                "each one's tokens as the model's processor writes them."
+            )
+        found.append(match.start() + (torch.tensor(ids) == vision.token_id).nonzero()[:, 0])
+        start = match.end()
+    return found
+
+
+def _as_text(ids: list[int]) -> str:
+    """A character for each token, to search in."""
+    return "".join(map(chr, ids))
