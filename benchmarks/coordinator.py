@@ -52,7 +52,8 @@ class SleepingLearner(FakeLearner):
         super().__init__()
         self._seconds_a_sample = seconds_a_sample
 
-    async def accumulate(self, bundles):
+    async def accumulate(self, round):
+        (bundles,) = round
         await asyncio.to_thread(pickle.dumps, bundles)  # as on the way to the real one
         await asyncio.sleep(self._seconds_a_sample * sum(len(bundle.completions) for bundle in bundles))
 

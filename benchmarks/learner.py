@@ -41,7 +41,7 @@ def main():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.01)
     with tempfile.TemporaryDirectory() as folder:
-        learner.save_adapter(Path(folder))
+        learner.write_policy(Path(folder))
         reference = load_reference(options.model, folder, model.dtype, model.device)
     speed_up_on_cpu(reference)  # the same kernels on both sides
     lengths = [options.tokens] * options.samples

@@ -17,20 +17,20 @@ GRACE_SECONDS = 20
 _PR_SET_PDEATHSIG = 1
 
 
-def _end_with_guard() -> None:
+def end_with_parent(number: int = signal.SIGTERM) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def main(command: list[str]) -> int:
     try:
         child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, close_fds=False, preexec_fn=_end_with_guard
+            command, stdin=subprocess.DEVNULL, close_fds=False, preexec_fn=end_with_parent
         )
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda received, _: child.send_signal(received))
     orphaned = threading.Event()
 

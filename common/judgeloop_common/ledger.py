@@ -20,11 +20,14 @@ class Ledger(Collector):
         self.activity = STARTUP
         self._prefix = prefix
         self._since = time.monotonic()
+        self._diverted = (COMPUTE, 0.0)
         self._seconds = dict.fromkeys((COMPUTE, STARTUP, *causes, WAITING), 0.0)
 
     def switch(self, activity: str) -> None:
         now = time.monotonic()
-        self._seconds[self.activity] += now - self._since
+        cause, share = self._diverted
+        self._seconds[cause] += share * (now - self._since)
+        self._seconds[self.activity] += (1 - share) * (now - self._since)
         self.activity, self._since = activity, now
 
     @contextmanager
@@ -35,6 +38,17 @@ class Ledger(Collector):
             yield
         finally:
             self.switch(before)
+
+    @contextmanager
+    def diverting(self, cause: str, share: float) -> Iterator[None]:
+        """Within the block, that share of each second is charged to `cause`."""
+        self.switch(self.activity)
+        self._diverted = (cause, share)
+        try:
+            yield
+        finally:
+            self.switch(self.activity)
+            self._diverted = (COMPUTE, 0.0)
 
     def settle(self, weights: Mapping[str, float]) -> None:
         """Charge the time spent `WAITING` to causes, in proportion to their weights."""

@@ -65,6 +65,9 @@ class FakeEngine(Hooks):
     async def load(self, adapter, folder):
         await self.hook("load")
 
+    async def reload(self, folder):
+        await self.hook("reload", folder)
+
     async def unload(self, adapter):
         pass
 
@@ -90,7 +93,11 @@ class FakeLearner(Hooks):
         self.weights, self._gradient = [], []
         await self.hook("start")
 
-    async def accumulate(self, bundles):
+    async def died(self):
+        await asyncio.Future()
+
+    async def accumulate(self, round):
+        bundles = [bundle for micro_batch in round for bundle in micro_batch]
         await self.hook("accumulate", bundles)
         self.rounds.append(bundles)
         self._gradient += [completion for bundle in bundles for completion in bundle.completions]
@@ -107,10 +114,9 @@ class FakeLearner(Hooks):
             applied=bool(tokens), loss=0.0, grad_norm=1.0, tokens=tokens, token_means={"logprob_gap": 0}
         )
 
-    async def score(self, bundles):
-        return [
-            np.full(len(c.tokens), -len(self.weights), np.float32) for b in bundles for c in b.completions
-        ]
+    async def score(self, round):
+        completions = [c for micro_batch in round for bundle in micro_batch for c in bundle.completions]
+        return [np.full(len(c.tokens), -len(self.weights), np.float32) for c in completions]
 
     async def export(self):
         await self.hook("export")
@@ -120,10 +126,10 @@ class FakeLearner(Hooks):
         return ProbeResult([-1.0] * len(prefix_lengths), float32=True)
 
     async def save(self, folder):
-        await self.save_adapter(folder)
+        await self.write_policy(folder)
         await self.hook("save")
 
-    async def save_adapter(self, folder):
+    async def write_policy(self, folder):
         (folder / "weights.txt").write_text("\n".join(self.weights))
 
     async def load(self, folder):

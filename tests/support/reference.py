@@ -4,16 +4,21 @@ Every sample has its own copy of the prompt in a right-padded batch, and transfo
 Needs only torch, transformers and peft.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from judgeloop_trainer.learner.messages import Bundle, Completion
+from judgeloop_trainer.learner.messages import Bundle, Completion, Turn
+from tests.support.models import VOCAB_SIZE
 
 
 def load_reference(model, adapter=None, dtype=torch.float32, device="cpu"):
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    sees = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+    auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    base = auto.from_pretrained(model, dtype=dtype).to(device)
     return (PeftModel.from_pretrained(base, adapter, is_trainable=True) if adapter else base).eval()
 
 
@@ -68,3 +73,22 @@ def random_bundle(rng, prompt_length, lengths, vocabulary):
 
     completions = [Completion(tokens(n), logprobs(n), advantage=float(rng.normal())) for n in lengths]
     return Bundle(tokens(prompt_length), completions)
+
+
+def random_episode(rng, prompt, vocabulary=VOCAB_SIZE):
+    """A completion of several turns, and each turn as a bundle of its own with its whole context."""
+    sequence, turns, apart = prompt, [], []
+    for turn in range(rng.integers(1, 5)):
+        ends = [len(sequence), len(sequence) - 1, rng.integers(1, len(sequence) + 1)]
+        keep = int(rng.choice(ends)) if turn else len(prompt)
+        drawn = random_bundle(rng, rng.choice([0, 1, 6]), [rng.choice([1, 2, 9])], vocabulary)
+        (reply,) = drawn.completions
+        reply.advantage = apart[0].completions[0].advantage if apart else reply.advantage
+        turns.append(Turn(keep, drawn.prompt, len(reply.tokens)))
+        apart.append(Bundle(np.concatenate([sequence[:keep], drawn.prompt]), [reply]))
+        sequence = np.concatenate([apart[-1].prompt, reply.tokens])
+    tokens, logprobs = (
+        np.concatenate([getattr(bundle.completions[0], name) for bundle in apart])
+        for name in ("tokens", "sampler_logprobs")
+    )
+    return replace(reply, tokens=tokens, sampler_logprobs=logprobs, turns=turns), apart

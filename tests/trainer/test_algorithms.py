@@ -12,7 +12,7 @@ from pytest import approx
 from judgeloop_common.recipe.algorithm import AlgorithmConfig, OverlongShaping
 from judgeloop_common.recipe.train import TrainConfig
 from judgeloop_trainer.advantages import advantages, denominator, is_flat, shaped, token_weight
-from judgeloop_trainer.coordinator.rounds import RoundPacker
+from judgeloop_trainer.coordinator.rounds import RoundPacker, imbalance
 from judgeloop_trainer.learner.losses import LossInputs, token_losses
 from judgeloop_trainer.learner.messages import Bundle, Completion, LossSettings
 from judgeloop_trainer.schedule import learning_rate
@@ -148,12 +148,30 @@ def test_warm_up_and_cosine():
     assert learning_rate(1, 1, TrainConfig(learning_rate=1, schedule="cosine")) == 1
 
 
-@given(st.lists(st.tuples(st.integers(1, 60), st.lists(st.integers(1, 80), max_size=6))), st.integers(1, 300))
-def test_rounds_hold_every_sample_once_within_the_budget(shapes, budget):
+@given(
+    st.lists(st.tuples(st.integers(1, 60), st.lists(st.integers(1, 80), max_size=6))),
+    st.integers(1, 300),
+    st.integers(1, 5),
+)
+def test_rounds_hold_every_sample_once_within_the_budget(shapes, budget, ranks):
     bundles = [Bundle(np.zeros(p), [Completion(np.zeros(n), np.zeros(n), 1) for n in ns]) for p, ns in shapes]
-    packer = RoundPacker(budget)
+    packer = RoundPacker(budget, ranks)
     rounds = [full for bundle in bundles for full in packer.add(bundle)] + packer.flush()
-    packed = [(id(b.prompt), id(c)) for bundles in rounds for b in bundles for c in b.completions]
-    assert packed == [(id(b.prompt), id(c)) for b in bundles for c in b.completions]
-    for full in rounds:
+    assert all(len(round) == ranks and any(round) for round in rounds)
+    micro_batches = [micro_batch for round in rounds for micro_batch in round]
+    packed = [(id(b.prompt), id(c)) for own in micro_batches for b in own for c in b.completions]
+    given = [(id(b.prompt), id(c)) for b in bundles for c in b.completions]
+    assert packed == given if ranks == 1 else sorted(packed) == sorted(given)
+    for full in micro_batches:
         assert sum(bundle.size for bundle in full) <= budget or [len(b.completions) for b in full] == [1]
+
+
+def test_a_round_is_evened_out_even_if_that_splits_a_group():
+    packer = RoundPacker(8192, ranks=4)
+    for lengths in ([100] * 8, [100] * 4):
+        completions = [Completion(np.zeros(n), np.zeros(n), 1) for n in lengths]
+        assert not packer.add(Bundle(np.zeros(10), completions))
+    (round,) = packer.flush()
+    assert sorted(sum(bundle.size for bundle in own) // 100 for own in round) == [3, 3, 3, 3]
+    assert imbalance(round) < 0.05
+    assert imbalance([round[0], []]) == 0.5

@@ -11,11 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from judgeloop_common.errors import InputError
 from judgeloop_trainer.learner.learner import Learner
 from judgeloop_trainer.learner.logprobs import chunked_logprobs
-from judgeloop_trainer.learner.messages import Bundle, LearnerSettings, LossSettings, PolicySettings, Turn
+from judgeloop_trainer.learner.messages import Bundle, LearnerSettings, LossSettings, PolicySettings
 from tests.support.models import VOCAB_SIZE, save_random_adapter, save_tiny_model
 from tests.support.reference import (
     load_reference,
     random_bundle,
+    random_episode,
     reference_backward,
     reference_logprobs,
     relative_error,
@@ -55,7 +56,7 @@ def gradients(learner, rounds):
 def reference_for(learner, tmp_path):
     folder = tmp_path / "adapter"
     folder.mkdir()
-    learner.save_adapter(folder)
+    learner.write_policy(folder)
     return load_reference(learner.settings.policy.model, folder, device=DEVICE)
 
 
@@ -99,25 +100,6 @@ def test_an_architecture_that_cannot_share_falls_back_and_says_why(architecture,
     assert obstacle in learner.sharing_obstacle()
     expected = reference_backward(reference_for(learner, tmp_path), bundles)
     assert relative_error(gradients(learner, [bundles]), expected) < 1e-4
-
-
-def random_episode(rng, prompt):
-    """A completion of several turns, and each turn as a bundle of its own with its whole context."""
-    sequence, turns, apart = prompt, [], []
-    for turn in range(rng.integers(1, 5)):
-        ends = [len(sequence), len(sequence) - 1, rng.integers(1, len(sequence) + 1)]
-        keep = int(rng.choice(ends)) if turn else len(prompt)
-        drawn = random_bundle(rng, rng.choice([0, 1, 6]), [rng.choice([1, 2, 9])], VOCAB_SIZE)
-        (reply,) = drawn.completions
-        reply.advantage = apart[0].completions[0].advantage if apart else reply.advantage
-        turns.append(Turn(keep, drawn.prompt, len(reply.tokens)))
-        apart.append(Bundle(np.concatenate([sequence[:keep], drawn.prompt]), [reply]))
-        sequence = np.concatenate([apart[-1].prompt, reply.tokens])
-    tokens, logprobs = (
-        np.concatenate([getattr(bundle.completions[0], name) for bundle in apart])
-        for name in ("tokens", "sampler_logprobs")
-    )
-    return replace(reply, tokens=tokens, sampler_logprobs=logprobs, turns=turns), apart
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "mistral"])

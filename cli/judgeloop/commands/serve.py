@@ -13,7 +13,7 @@ from judgeloop_common.recipe import Recipe, RolloutRecipe, load_recipe
 def rollout(
     arguments: RecipeAndOverrides = None, env_file: EnvFiles = None, announce: Announce = None
 ) -> None:
-    """Generate samples from the policy, and swap its adapter at run time."""
+    """Generate samples from the policy, and take on each new version at run time."""
     recipe = load_recipe(RolloutRecipe, *split_recipe(arguments))
     from judgeloop_rollout.service import serve
 
@@ -29,8 +29,19 @@ def trainer(arguments: RecipeAndOverrides = None, env_file: EnvFiles = None) -> 
     run_service("trainer", serve(recipe))
 
 
+def learner(arguments: RecipeAndOverrides = None, env_file: EnvFiles = None) -> None:
+    """Be a further node of the trainer's learner, when train.nodes is above 1."""
+    recipe = load_recipe(Recipe, *split_recipe(arguments))
+    require_extra("train", "peft", "The learner")
+    from judgeloop_trainer.nodes import serve
+
+    run_service("learner", serve(recipe))
+
+
 def register(app: typer.Typer) -> None:
-    serve = typer.Typer(help="Run one of the three services.", no_args_is_help=True)
-    for command in (judge, rollout, trainer):
+    serve = typer.Typer(
+        help="Run one of the three services, or a further node of the learner.", no_args_is_help=True
+    )
+    for command in (judge, rollout, trainer, learner):
         serve.command()(command)
     app.add_typer(serve, name="serve", rich_help_panel="Train")

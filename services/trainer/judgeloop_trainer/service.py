@@ -16,7 +16,7 @@ from judgeloop_common.serving import Server
 from judgeloop_common.v1 import trainer_pb2, trainer_pb2_grpc
 from judgeloop_trainer.coordinator.controls import Controls, Interrupted, Stopped
 from judgeloop_trainer.coordinator.coordinator import Coordinator
-from judgeloop_trainer.coordinator.learner_process import LearnerProcess, open_learner
+from judgeloop_trainer.coordinator.learner import RemoteLearner, open_learner
 from judgeloop_trainer.coordinator.mirroring import kept_up
 from judgeloop_trainer.coordinator.progress import Progress
 from judgeloop_trainer.coordinator.sampling import Sampler
@@ -36,7 +36,7 @@ from judgeloop_trainer.tracking import open_trackers
 
 log = logging.getLogger(__name__)
 
-LearnerOpener = Callable[[], AbstractAsyncContextManager[LearnerProcess]]
+LearnerOpener = Callable[[Recipe], AbstractAsyncContextManager[RemoteLearner]]
 
 
 async def serve(recipe: Recipe, learner_opener: LearnerOpener = open_learner) -> None:
@@ -79,10 +79,11 @@ async def _train(recipe: Recipe, learner_opener: LearnerOpener) -> None:
             await stack.enter_async_context(environment.running())
         judges, sampler = _connect(recipe, stack)
         scorer = Scorer(judges, recipe.train.outage_seconds)
-        learner = await stack.enter_async_context(learner_opener())
+        learner = await stack.enter_async_context(learner_opener(recipe))
         watchdog = asyncio.create_task(Watchdog(recipe, progress, learner, controls, server).watch())
         stack.callback(watchdog.cancel)
         stack.push_async_callback(controls.cancel_background)
+        controls.spawn(learner.died())
         started = await controls.wait(start(recipe, learner, scorer, sampler, environments, progress))
 
         track = stack.enter_context(open_trackers(recipe))

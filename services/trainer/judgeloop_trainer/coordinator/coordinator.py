@@ -5,6 +5,7 @@ Each part has one job, and none refers back to the coordinator:
 - `Admission` assigns rows to steps, and starts them within the staleness bound.
 - `Pipeline` takes a group through the `Sampler` and the `Scorer`, and into the log.
 - `StepTrainer` feeds a step's groups to the learner as they arrive.
+- `Publisher` hands each new version to the sampler.
 - `SecondJudge` and `Alarms` look at committed steps for a reward that is being gamed.
 - `Controls` holds what was asked of the run, and what failed in the background.
 - `Progress` is what the fronts report.
@@ -19,10 +20,10 @@ from judgeloop_common.errors import JudgeloopError, UnavailableError
 from judgeloop_trainer import schedule
 from judgeloop_trainer.coordinator.admission import Admission, RowStream, Step
 from judgeloop_trainer.coordinator.controls import Controls, Stopped
-from judgeloop_trainer.coordinator.learner_process import LearnerProcess
+from judgeloop_trainer.coordinator.learner import RemoteLearner
 from judgeloop_trainer.coordinator.measures import Laps, step_metrics
-from judgeloop_trainer.coordinator.probe import Prober
 from judgeloop_trainer.coordinator.progress import Progress
+from judgeloop_trainer.coordinator.publishing import Publisher
 from judgeloop_trainer.coordinator.startup import Started
 from judgeloop_trainer.coordinator.training import StepResult, StepTrainer
 from judgeloop_trainer.coordinator.validation import validate
@@ -38,7 +39,7 @@ class Coordinator:
     def __init__(
         self,
         started: Started,
-        learner: LearnerProcess,
+        learner: RemoteLearner,
         controls: Controls,
         progress: Progress,
         second_judge: SecondJudge,
@@ -54,7 +55,7 @@ class Coordinator:
         self._rows = RowStream(started.train, recipe, started.rows_drawn)
         steps = range(progress.step + 1, progress.total_steps + 1)
         self._admission = Admission(started.pipeline, self._rows, self._folder, controls, steps)
-        self._prober = Prober(recipe, started.pipeline.tokenizer)
+        self._publisher = Publisher(started.pipeline, learner, controls)
         self._second_judge, self._alarms = second_judge, Alarms(recipe.oversight, progress)
         self._laps = Laps(self._ledger)
         self._saved_at = time.monotonic()
@@ -70,6 +71,7 @@ class Coordinator:
             raise
         finally:
             await self._controls.cancel_background()
+            await self._publisher.clear()
         self._set_state("finished")
 
     async def _train(self) -> None:
@@ -86,9 +88,7 @@ class Coordinator:
         with self._ledger.during("validation"):
             await self._controls.wait(self._second_judge.finish())
         self._alarms.check()
-        with folder_written_atomically(self._folder.path / "adapter") as folder:
-            await self._learner.save_adapter(folder)
-            self._started.pipeline.tokenizer.save(folder)
+        await self._write_result()
 
     def _commit(self, step: Step, result: StepResult) -> None:
         self._ledger.switch("checkpoint")
@@ -108,7 +108,8 @@ class Coordinator:
     async def _advance(self) -> None:
         """What follows each new version: publish it, admit the steps that it allows, validate, save."""
         step, config = self._progress.step, self._config
-        await self._publish()
+        self._ledger.switch("publishing")
+        await self._publisher.publish(step)
         validation = self._start_validation(due=step == 0 or _divides(config.val_every, step))
         await asyncio.sleep(0)  # the learner waits for the validation, so its groups go first
         self._admission.version_made(step)
@@ -116,15 +117,6 @@ class Coordinator:
         overdue = time.monotonic() - self._saved_at >= config.save_minutes * 60
         if step and (overdue or _divides(config.save_every, step) or step == self._folder.best_step()):
             await self._save()
-
-    async def _publish(self) -> None:
-        """The learner waits only for the export. The upload overlaps with its next step."""
-        self._ledger.switch("publishing")
-        sampler = self._started.pipeline.sampler
-        sampler.offer(
-            self._progress.step, await self._learner.export(), await self._prober.measure(self._learner)
-        )
-        self._controls.spawn(sampler.publish())
 
     def _start_validation(self, *, due: bool) -> asyncio.Task[Metrics] | None:
         step, data = self._progress.step, self._started.val
@@ -157,6 +149,14 @@ class Coordinator:
         for listener in self._progress.checkpoint_listeners:
             listener()
         return step, checkpoints.path(step)
+
+    async def _write_result(self) -> None:
+        pipeline = self._started.pipeline
+        name = "model" if pipeline.recipe.model.tuning == "full" else "adapter"
+        with folder_written_atomically(self._folder.path / name) as folder:
+            await self._learner.write_policy(folder)
+            pipeline.tokenizer.save(folder)
+        await self._publisher.finish()
 
     async def _end_early(self, error: Exception) -> None:
         self._ledger.switch("checkpoint")

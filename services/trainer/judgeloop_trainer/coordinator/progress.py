@@ -11,7 +11,7 @@ from judgeloop_trainer.coordinator.budget import Budget
 from judgeloop_trainer.coordinator.journey import STAGES, Traffic
 from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
 
-IDLE_CAUSES = (*STAGES, "replay", "checkpoint", "validation", "pause")
+IDLE_CAUSES = (*STAGES, "replay", "checkpoint", "validation", "imbalance", "pause")
 
 
 class Progress:

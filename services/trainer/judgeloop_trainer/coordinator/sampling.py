@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from judgeloop_client.replicas import Replica, ReplicaSet, least_loaded
@@ -43,7 +44,8 @@ class Sampler:
         self._engines = engines
         self._outage = Outage("rollout service", recipe.train.outage_seconds)
         self._lineage = uuid.uuid4().hex
-        self._newest: tuple[int, Adapter, pb.Probe] | None = None
+        self._newest: tuple[int, Adapter | Path, pb.Probe] | None = None
+        self._being_read: list[Path] = []
         self._holdings: WeakKeyDictionary[Engine, _Holding] = WeakKeyDictionary()
 
     async def connect(self) -> None:
@@ -54,8 +56,12 @@ class Sampler:
         await self._outage.retry(find_one)
         self._outage.end()
 
-    def offer(self, version: int, adapter: Adapter, probe: pb.Probe) -> None:
-        self._newest = (version, adapter, probe)
+    def offer(self, version: int, weights: Adapter | Path, probe: pb.Probe) -> None:
+        self._newest = (version, weights, probe)
+
+    def folders_in_use(self) -> set[Path]:
+        newest = self._newest[1] if self._newest else None
+        return {*self._being_read, *([newest] if isinstance(newest, Path) else [])}
 
     async def publish(self) -> None:
         """Send the newest version ahead of need. A replica that misses it gets it with its next group."""
@@ -133,10 +139,20 @@ class Sampler:
         async with holding.sending:
             if holding.version < needed:
                 assert self._newest
-                version, adapter, probe = self._newest
+                version, weights, probe = self._newest
                 due = version - holding.probed >= PROBE_EVERY
                 policy = pb.Policy(lineage=self._lineage, version=version)
-                await engine.client.load_policy(
-                    policy, adapter.config_json, adapter.weights, probe if due else None
-                )
+                await self._send(engine.client, policy, weights, probe if due else None)
                 holding.version, holding.probed = version, version if due else holding.probed
+
+    async def _send(
+        self, client: RolloutRpc, policy: pb.Policy, weights: Adapter | Path, probe: pb.Probe | None
+    ) -> None:
+        if isinstance(weights, Adapter):
+            await client.load_policy(policy, weights.config_json, weights.weights, probe)
+            return
+        self._being_read.append(weights)
+        try:
+            await client.load_weights(policy, weights, probe)
+        finally:
+            self._being_read.remove(weights)

@@ -11,7 +11,7 @@ from judgeloop_common.recipe import Recipe
 from judgeloop_common.routing import SECOND_JUDGE, resolve_task
 from judgeloop_trainer import schedule
 from judgeloop_trainer.coordinator.arenas import environment_hashes
-from judgeloop_trainer.coordinator.learner_process import LearnerProcess, learner_settings
+from judgeloop_trainer.coordinator.learner import RemoteLearner, learner_settings
 from judgeloop_trainer.coordinator.pipeline import Pipeline
 from judgeloop_trainer.coordinator.progress import Progress
 from judgeloop_trainer.coordinator.sampling import Sampler
@@ -37,7 +37,7 @@ class Started:
 
 async def start(
     recipe: Recipe,
-    learner: LearnerProcess,
+    learner: RemoteLearner,
     scorer: Scorer,
     sampler: Sampler,
     environments: Mapping[str, Environment],
@@ -84,7 +84,7 @@ async def start(
 
 
 async def _start_learner(
-    recipe: Recipe, learner: LearnerProcess, services: list[asyncio.Task[None]]
+    recipe: Recipe, learner: RemoteLearner, services: list[asyncio.Task[None]]
 ) -> str | None:
     if recipe.train.gpu_memory_share < 1:
         # vLLM sizes its cache by the memory that goes while it starts, whoever takes it.

@@ -11,8 +11,8 @@ from judgeloop_trainer.coordinator.admission import Step
 from judgeloop_trainer.coordinator.bundling import bundle
 from judgeloop_trainer.coordinator.controls import Controls
 from judgeloop_trainer.coordinator.journey import Journey
-from judgeloop_trainer.coordinator.learner_process import LearnerProcess
-from judgeloop_trainer.coordinator.rounds import RoundPacker
+from judgeloop_trainer.coordinator.learner import RemoteLearner
+from judgeloop_trainer.coordinator.rounds import RoundPacker, imbalance
 from judgeloop_trainer.learner.messages import Bundle, Completion, Round, Update
 from judgeloop_trainer.samples import Group
 
@@ -38,7 +38,7 @@ class _Lesson:
 @dataclass
 class StepTrainer:
     recipe: Recipe
-    learner: LearnerProcess
+    learner: RemoteLearner
     controls: Controls
     ledger: Ledger
     weights_moved: bool = False
@@ -58,14 +58,14 @@ class StepTrainer:
         return result
 
     async def _train_as_groups_arrive(self, step: Step, result: StepResult) -> None:
-        packer, lessons = RoundPacker(self.recipe.train.micro_batch_tokens), []
+        packer, lessons = self._packer(), []
         async for group in self._arrivals(step):
             lessons += self._lessons([group], result)
-            for bundles in packer.add(lessons[-1].bundle):
-                await self._accumulate(step, bundles)
+            for round in packer.add(lessons[-1].bundle):
+                await self._accumulate(step, round)
         self._refuse_many_failures(step)
-        for bundles in packer.flush():
-            await self._accumulate(step, bundles)
+        for round in packer.flush():
+            await self._accumulate(step, round)
         await self._update(step, lessons, result)
 
     async def _train_on_whole_step(self, step: Step, result: StepResult) -> None:
@@ -78,8 +78,8 @@ class StepTrainer:
             for part in parts[1:]:  # the first update's old logprobs are its own
                 await self._fix_old_logprobs(step, part)
         for part in parts:
-            for bundles in self._rounds(part):
-                await self._accumulate(step, bundles)
+            for round in self._rounds(part):
+                await self._accumulate(step, round)
             await self._update(step, part, result)
 
     async def _arrivals(self, step: Step) -> AsyncIterator[Group]:
@@ -126,15 +126,16 @@ class StepTrainer:
             )
 
     async def _fix_old_logprobs(self, step: Step, lessons: list[_Lesson]) -> None:
-        for bundles in self._rounds(lessons):
+        for round in self._rounds(lessons):
             await self._begin_round(step)
-            completions = [completion for part in bundles for completion in part.completions]
-            for completion, logprobs in zip(completions, await self.learner.score(bundles), strict=True):
+            completions = [own for micro_batch in round for part in micro_batch for own in part.completions]
+            for completion, logprobs in zip(completions, await self.learner.score(round), strict=True):
                 completion.old_logprobs = logprobs
 
-    async def _accumulate(self, step: Step, bundles: Round) -> None:
+    async def _accumulate(self, step: Step, round: Round) -> None:
         await self._begin_round(step)
-        await self.learner.accumulate(bundles)
+        with self.ledger.diverting("imbalance", imbalance(round)):
+            await self.learner.accumulate(round)
 
     async def _update(self, step: Step, lessons: list[_Lesson], result: StepResult) -> None:
         self._end_wait(step)
@@ -156,5 +157,8 @@ class StepTrainer:
         self.ledger.settle((self._awaited and self._awaited.stage_seconds()) or {"replay": 1})
 
     def _rounds(self, lessons: list[_Lesson]) -> list[Round]:
-        packer = RoundPacker(self.recipe.train.micro_batch_tokens)
-        return [bundles for lesson in lessons for bundles in packer.add(lesson.bundle)] + packer.flush()
+        packer = self._packer()
+        return [round for lesson in lessons for round in packer.add(lesson.bundle)] + packer.flush()
+
+    def _packer(self) -> RoundPacker:
+        return RoundPacker(self.recipe.train.micro_batch_tokens, self.recipe.train.ranks)

@@ -9,7 +9,7 @@ from judgeloop_common.recipe import Recipe
 from judgeloop_common.serving import Server
 from judgeloop_common.stalls import dump_stacks, until_stalled
 from judgeloop_trainer.coordinator.controls import Controls
-from judgeloop_trainer.coordinator.learner_process import LearnerProcess
+from judgeloop_trainer.coordinator.learner import RemoteLearner
 from judgeloop_trainer.coordinator.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class Watchdog:
     recipe: Recipe
     progress: Progress
-    learner: LearnerProcess
+    learner: RemoteLearner
     controls: Controls
     server: Server
 

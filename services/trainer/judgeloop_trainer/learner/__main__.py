@@ -1,45 +1,93 @@
-"""The learner's process: answers calls on the socket whose descriptor is its argument."""
+"""`python -m judgeloop_trainer.learner HOST PORT [FLAG...]`: a rank, which answers the trainer's calls.
+
+With flags it is torchrun, which starts a node's ranks.
+"""
 
 import faulthandler
+import os
+import queue
 import signal
 import sys
+import threading
 import traceback
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
-from judgeloop_common.errors import InputError, JudgeloopError, summarize
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, summarize
+from judgeloop_common.guard import end_with_parent
+from judgeloop_trainer.learner.link import KEY_VARIABLE, Hello, Link, dial
+
+Calls = queue.Queue[tuple[str, tuple[Any, ...]]]
 
 
-def answer_calls(connection: Connection) -> None:
-    # A scheduler signals every process of a job. This one must live on to write the checkpoint.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    faulthandler.register(signal.SIGUSR2)  # how the watchdog learns where a stalled learner is
-    import torch
+def start_ranks(host: str, port: str, flags: list[str]) -> None:
+    from torch.distributed.run import main as torchrun
 
+    torchrun([*flags, "--signals-to-handle=SIGHUP", "--module", "judgeloop_trainer.learner", host, port])
+
+
+def answer_calls(link: Link) -> NoReturn:
+    calls: Calls = queue.Queue()
+    threading.Thread(target=_receive, args=(link, calls), daemon=True).start()
+    from judgeloop_trainer.learner import ranks
     from judgeloop_trainer.learner.learner import Learner
 
     learner = None
     while True:
-        method, arguments = connection.recv()
+        method, arguments = calls.get()
+        reply = None
         try:
-            if method == "start":
-                learner, reply = Learner(*arguments), None
+            if method == "join":
+                ranks.join(*arguments)
+            elif method == "start":
+                learner = Learner(*arguments)
             else:
                 reply = getattr(learner, method)(*arguments)
-        except (JudgeloopError, OSError) as error:
-            reply = error
-        except torch.OutOfMemoryError:
-            reply = InputError(
-                "The learner ran out of GPU memory. "
-                "Lower train.micro_batch_tokens, or set train.activation_checkpointing=true."
-            )
         except Exception as error:
-            traceback.print_exc()
-            reply = JudgeloopError(f"The learner failed in `{method}`: {summarize(error)}")
-        connection.send(reply)
+            reply = _explained(error, method)
+        calls.task_done()
+        with suppress(OSError):
+            link.send(reply)
+
+
+def _receive(link: Link, calls: Calls) -> NoReturn:
+    """A rank ends the moment that the trainer hangs up, even from inside a collective."""
+    with suppress(EOFError, OSError):
+        while True:
+            calls.put(link.recv())
+    if calls.unfinished_tasks:
+        faulthandler.dump_traceback()
+    os._exit(0)
+
+
+def _explained(error: Exception, method: str) -> Exception:
+    import torch
+
+    if isinstance(error, JudgeloopError | OSError):
+        return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return InputError(
+            "The learner ran out of GPU memory. Lower train.micro_batch_tokens, "
+            "set train.activation_checkpointing=true, or give it more ranks."
+        )
+    traceback.print_exception(error)
+    if isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower():
+        return UnavailableError(
+            f"The learner's ranks lost each other in `{method}` (train.collective_seconds): {summarize(error)}"
+        )
+    return JudgeloopError(f"The learner failed in `{method}`: {summarize(error)}")
+
+
+def main(host: str, port: str, *flags: str) -> None:
+    # A scheduler signals every process of a job. These must live on to write the checkpoint.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    end_with_parent(signal.SIGKILL)  # torchrun gives each rank a session of its own, out of the guard's reach
+    if flags:
+        start_ranks(host, port, list(flags))
+    else:
+        answer_calls(dial(host, int(port), os.environ[KEY_VARIABLE], Hello(int(os.environ["RANK"]))))
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        answer_calls(Connection(int(sys.argv[1])))
+    main(*sys.argv[1:])

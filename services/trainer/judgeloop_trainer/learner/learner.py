@@ -1,72 +1,73 @@
-"""Accumulates gradients round by round, and updates the adapter once the whole update is known."""
+"""One rank of the learner: accumulates gradients round by round, and updates once the whole update is known.
+
+The trainer makes each call on all ranks at once.
+"""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from judgeloop_trainer.learner import ranks
+from judgeloop_trainer.learner.lora import Lora
 from judgeloop_trainer.learner.losses import LossInputs, token_losses
 from judgeloop_trainer.learner.messages import (
+    OPTIMIZER_SHARDS,
     Adapter,
-    Bundle,
-    Completion,
     LearnerSettings,
     Logprobs,
+    MicroBatch,
     ProbeResult,
-    Round,
     Tokens,
     Update,
 )
-from judgeloop_trainer.learner.packing import PackedRow, pack
-from judgeloop_trainer.learner.policy import Policy
-
-OPTIMIZER_FILE = "optimizer.safetensors"
+from judgeloop_trainer.learner.optimizers import OPTIMIZERS
+from judgeloop_trainer.learner.packing import PackedRow
+from judgeloop_trainer.learner.policy import FILLER, Policy
+from judgeloop_trainer.learner.sharding import load_shards, save_shards
 
 
 class Learner:
     def __init__(self, settings: LearnerSettings) -> None:
         self.settings = settings
         self.policy = Policy(settings.policy)
-        self.parameters = self.policy.lora.parameters
-        self._optimizer = torch.optim.AdamW(
-            self.parameters.values(),
-            weight_decay=settings.weight_decay,
-            fused=self.policy.device.type in ("cuda", "cpu"),
-        )
-        self._reference = [p.detach().clone() for p in self.parameters.values() if settings.loss.kl_coef]
+        self.parameters = self.policy.parameters
+        self._optimizer = OPTIMIZERS[settings.optimizer](self.parameters, settings.weight_decay)
+        self._reference = [
+            ranks.own_part(p).clone() for p in self.parameters.values() if settings.loss.kl_coef
+        ]
         self._sums: defaultdict[str, float] = defaultdict(float)
 
     def sharing_obstacle(self) -> str | None:
         return self.policy.obstacle
 
-    def accumulate(self, bundles: Round) -> None:
-        """Add the round's gradient. It is a sum, so the split into rounds does not matter."""
+    def accumulate(self, bundles: MicroBatch) -> None:
+        """Add the gradient. It is a sum, so the split into rounds and ranks does not matter."""
         for row in self.policy.rows(bundles):
             inputs = self._loss_inputs(row)
             losses, measures = token_losses(inputs, self.settings.loss)
             weights = losses.new_tensor([completion.weight for completion in row.completions])
             loss = (losses * weights.repeat_interleave(inputs.lengths)).sum()
-            loss.backward()
-            self._sums["tokens"] += len(losses)
-            for name, values in (measures | {"loss": loss}).items():
-                self._sums[name] += values.sum().item()
+            (loss * ranks.count()).backward()  # FSDP takes the ranks' mean
+            if row.completions[0] is not FILLER:
+                self._sums["tokens"] += len(losses)
+                for name, values in (measures | {"loss": loss}).items():
+                    self._sums[name] += values.sum().item()
 
     def update(self, denominator: float, learning_rate: float) -> Update:
         """Divide the accumulated gradient, clip it and step. Without signal, the weights are left alone."""
-        sums, self._sums = self._sums, defaultdict(float)
-        if not sums:
+        if not (sums := self._take_sums()):
             return Update()
-        torch._foreach_div_([p.grad for p in self.parameters.values() if p.grad is not None], denominator)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm).item()
+        parameters = self.parameters.values()
+        torch._foreach_div_([ranks.own_part(p.grad) for p in parameters if p.grad is not None], denominator)
+        norm = ranks.whole(torch.nn.utils.clip_grad_norm_(parameters, self.settings.max_grad_norm)).item()
         applied = 0 < norm < math.inf
         if applied:
-            self._optimizer.param_groups[0]["lr"] = learning_rate
-            self._optimizer.step()
-        self._optimizer.zero_grad()
+            self._optimizer.step(learning_rate)
+        self.policy.model.zero_grad()
         loss, tokens = sums.pop("loss"), sums.pop("tokens")
         return Update(
             applied=applied,
@@ -78,44 +79,45 @@ class Learner:
         )
 
     @torch.no_grad()
-    def score(self, bundles: Round) -> list[Logprobs]:
+    def score(self, bundles: MicroBatch) -> list[Logprobs]:
         """Each completion's logprobs under the present weights."""
         scores: list[Logprobs] = []
         for row in self.policy.rows(bundles):
             lengths = [len(completion.tokens) for completion in row.completions]
             scores += [part.numpy() for part in self.policy.logprobs(row)[0].cpu().split(lengths)]
-        return scores
+        return scores[: sum(len(bundle.completions) for bundle in bundles)]
 
     def export(self) -> Adapter:
         """The adapter for an engine, which would cast it to the model's format anyway."""
-        return self.policy.lora.export(self.policy.model.dtype)
+        assert isinstance(self.policy.tuning, Lora)
+        return self.policy.tuning.export(self.policy.dtype)
 
     @torch.no_grad()
     def probe(self, tokens: Tokens, prefix_lengths: list[int]) -> ProbeResult:
-        row = pack([Bundle(tokens, [Completion(tokens[:1], np.zeros(1, np.float32), 0)])], self.policy.device)
-        top = self.policy.top_logprobs(row, [length - 1 for length in prefix_lengths])
-        return ProbeResult(top.tolist(), float32=self.policy.model.dtype == torch.float32)
+        top = self.policy.top_logprobs(tokens, [length - 1 for length in prefix_lengths])
+        return ProbeResult(top.tolist(), float32=self.policy.dtype == torch.float32)
 
-    def save_adapter(self, folder: Path) -> None:
-        self.policy.lora.save(folder)
+    def write_policy(self, folder: Path) -> None:
+        """As a PEFT adapter, or as a Hugging Face model."""
+        self.policy.tuning.write(folder)
 
     def save(self, folder: Path) -> None:
-        self.save_adapter(folder)
-        moments = {
-            f"{name}/{key}": tensor.cpu()
-            for name, parameter in self.parameters.items()
-            for key, tensor in self._optimizer.state.get(parameter, {}).items()
-        }
-        (folder / OPTIMIZER_FILE).write_bytes(safetensors.torch.save(moments))
+        save_shards(self._optimizer.state(), folder / OPTIMIZER_SHARDS)
+        self.policy.tuning.save(folder)
 
     def load(self, folder: Path) -> None:
-        self.policy.lora.load(folder)
-        places = {name: place for place, name in enumerate(self.parameters)}
-        state: dict[int, dict[str, Tensor]] = {}
-        for stored_name, tensor in safetensors.torch.load_file(folder / OPTIMIZER_FILE).items():
-            name, _, key = stored_name.rpartition("/")
-            state.setdefault(places[name], {})[key] = tensor
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+        self.policy.tuning.load(folder)
+        state = self._optimizer.state()
+        load_shards(state, folder / OPTIMIZER_SHARDS)
+        self._optimizer.restore(state)
+
+    def _take_sums(self) -> dict[str, float]:
+        """Over all ranks."""
+        own, self._sums = dict(self._sums), defaultdict(float)
+        sums: Counter[str] = Counter()
+        for each in ranks.from_all(own):
+            sums.update(each)
+        return dict(sums)
 
     def _loss_inputs(self, row: PackedRow) -> LossInputs:
         reference = self._reference_logprobs(row) if self._reference else None
@@ -135,7 +137,7 @@ class Learner:
 
     @torch.no_grad()
     def _reference_logprobs(self, row: PackedRow) -> Tensor:
-        """Under the adapter that the run began with."""
+        """Under the weights that the run began with."""
         self._swap_reference()
         try:
             return self.policy.logprobs(row)[0]
@@ -144,7 +146,10 @@ class Learner:
 
     def _swap_reference(self) -> None:
         for parameter, other in zip(self.parameters.values(), self._reference, strict=True):
-            parameter.data, other.data = other.data, parameter.data
+            own = ranks.own_part(parameter)  # in place, because FSDP holds on to that memory
+            kept = own.clone()
+            own.copy_(other)
+            other.copy_(kept)
 
 
 def _finite(value: float) -> float | None:

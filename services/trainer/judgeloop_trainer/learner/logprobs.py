@@ -4,33 +4,58 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from judgeloop_common.nucleus import outside_nucleus
 
 Head = Callable[[Tensor], Tensor]
-"""Frozen weights that turn hidden states into float32 logits, temperature included."""
+"""Turns hidden states into float32 logits, temperature included."""
 
 
 def chunked_logprobs(
-    hidden: Tensor, head: Head, targets: Tensor, *, top_p: float, chunk_tokens: int, train_entropy: bool
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    *,
+    top_p: float,
+    chunk_tokens: int,
+    train_entropy: bool,
+    train_head: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Each target's logprob and each position's entropy, with gradients to `hidden`.
-
-    A token's logprob depends only on its own hidden state. So its slope is taken while the chunk's
-    logits exist, and only the slope, which is as small as the hidden state, is kept for the backward
-    pass. Checkpointing the chunks would save as much memory, but compute the logits twice.
-    """
+    """Each target's logprob and each position's entropy, with gradients."""
+    compute = _recomputed if train_head and torch.is_grad_enabled() else _sloped
     chunks = zip(hidden.split(chunk_tokens), targets[:, None].split(chunk_tokens), strict=True)
     logprobs, entropies = zip(
-        *(_chunk(states, head, tokens, top_p, train_entropy) for states, tokens in chunks), strict=True
+        *(compute(states, head, tokens, top_p, train_entropy) for states, tokens in chunks), strict=True
     )
     return torch.cat(logprobs), torch.cat(entropies)
 
 
-def _chunk(
+def _recomputed(
     states: Tensor, head: Head, tokens: Tensor, top_p: float, train_entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """The softmax's slopes are written out, which halves autograd's passes over the logits."""
+    """The head's own gradient needs each token's weight in the loss, so the logits are computed twice."""
+
+    def compute(states: Tensor) -> tuple[Tensor, Tensor]:
+        scores = head(states).log_softmax(-1)
+        probs, logprob = scores.exp(), scores.gather(-1, tokens)[:, 0]
+        entropy = -(probs * scores).sum(-1)
+        if top_p < 1:
+            logprob = logprob - probs.masked_fill(_outside(probs.detach(), tokens, top_p), 0).sum(-1).log()
+        return logprob, entropy if train_entropy else entropy.detach()
+
+    logprob, entropy = checkpoint(compute, states, use_reentrant=False)
+    return logprob, entropy
+
+
+def _sloped(
+    states: Tensor, head: Head, tokens: Tensor, top_p: float, train_entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """Under a frozen head, a token's logprob depends only on its own hidden state.
+
+    So its slope is taken while the chunk's logits exist, and only the slope, which is as small as the hidden
+    state, is kept for the backward pass. The softmax's slopes are written out, which halves autograd's passes.
+    """
     leaf = states.detach().requires_grad_(states.requires_grad)
     logits = head(leaf)
 
@@ -46,10 +71,13 @@ def _chunk(
     if leaf.requires_grad and train_entropy:
         entropy = with_gradient(entropy, weighted.addcmul_(probs, entropy[:, None]))
     if top_p < 1:
-        # The sampled token counts as inside: it was, under the policy that sampled it.
-        outside = outside_nucleus(probs, top_p).scatter_(-1, tokens, False)
-        mass = probs.masked_fill_(outside, 0).sum(-1)
+        mass = probs.masked_fill_(_outside(probs, tokens, top_p), 0).sum(-1)
         probs, logprob = probs.div_(mass[:, None]), logprob - mass.log()
     if leaf.requires_grad:
         logprob = with_gradient(logprob, probs.scatter_add_(-1, tokens, probs.new_full(tokens.shape, -1)))
     return logprob, entropy
+
+
+def _outside(probs: Tensor, tokens: Tensor, top_p: float) -> Tensor:
+    """The sampled token counts as inside the nucleus: it was, under the policy that sampled it."""
+    return outside_nucleus(probs, top_p).scatter_(-1, tokens, False)

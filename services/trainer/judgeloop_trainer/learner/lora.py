@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
-from judgeloop_common.pretrained import lora_layers
+from judgeloop_common.pretrained import lora_layers, lora_targets
+from judgeloop_trainer.learner import ranks
 from judgeloop_trainer.learner.messages import Adapter, PolicySettings
 
 
@@ -31,19 +32,24 @@ class Lora:
         for module in model.modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.cast_input_dtype_enabled = False  # autocast would only cast it back
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if settings.adapter:
             self.load(settings.adapter)
 
     def export(self, dtype: torch.dtype = torch.float32) -> Adapter:
+        """Only the first rank's has the weights."""
         config = self._peft.peft_config["default"].to_dict() | {"inference_mode": True}
-        tensors = {name: tensor.to("cpu", dtype) for name, tensor in self._tensors().items()}
-        return Adapter(json.dumps(config, indent=2, default=sorted), safetensors.torch.save(tensors))
+        weights = safetensors.torch.save(ranks.gather(self._tensors(), dtype))
+        return Adapter(json.dumps(config, indent=2, default=sorted), weights)
+
+    def write(self, folder: Path) -> None:
+        adapter = self.export()
+        if ranks.is_first():
+            (folder / CONFIG_FILE).write_text(adapter.config_json)
+            (folder / WEIGHTS_FILE).write_bytes(adapter.weights)
 
     def save(self, folder: Path) -> None:
-        adapter = self.export()
-        (folder / CONFIG_FILE).write_text(adapter.config_json)
-        (folder / WEIGHTS_FILE).write_bytes(adapter.weights)
+        """An adapter is small, so a checkpoint holds it whole, where PEFT can load it."""
+        self.write(folder)
 
     def load(self, folder: Path) -> None:
         """Unlike PEFT, refuse weights whose names do not match: they would silently do nothing."""
@@ -55,7 +61,8 @@ class Lora:
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:
                 raise InputError(f"The adapter in {folder} does not fit this model, starting at {name}.")
-        peft.set_peft_model_state_dict(self._peft, stored)
+        for name, tensor in own.items():
+            ranks.fill(tensor, stored[name])
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return dict(peft.get_peft_model_state_dict(self._peft, save_embedding_layers=False))
@@ -67,7 +74,7 @@ def _new_config(model: Any, settings: PolicySettings) -> peft.LoraConfig:
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,  # type: ignore[arg-type]
-        target_modules=sorted({name.rpartition(".")[2] for name in layers}),
+        target_modules=lora_targets(model, layers),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
     )
 

@@ -13,6 +13,9 @@ Tokens = NDArray[np.int32]
 So sequences that are equal also show the same images."""
 Logprobs = NDArray[np.float32]
 
+WEIGHT_SHARDS, OPTIMIZER_SHARDS = "weights", "optimizer"
+"""Folders in a checkpoint."""
+
 
 @dataclass(frozen=True)
 class Image:
@@ -25,12 +28,14 @@ class Image:
 @dataclass(frozen=True)
 class PolicySettings:
     model: str
+    tuning: Literal["lora", "full"] = "lora"
     rank: int = 16
     alpha: float = 32
     target_modules: list[str] | None = None
     adapter: Path | None = None
     trust_remote_code: bool = False
     dtype: str = "auto"
+    quantization: str | None = None
     device: str = "auto"
     gpu_memory_share: float = 1
     activation_checkpointing: bool = False
@@ -54,6 +59,7 @@ class LossSettings:
 class LearnerSettings:
     policy: PolicySettings
     loss: LossSettings = LossSettings()
+    optimizer: str = "adamw"
     weight_decay: float = 0
     max_grad_norm: float = 1
 
@@ -108,8 +114,9 @@ class Bundle:
         return len(self.prompt) + sum(completion.size for completion in self.completions)
 
 
-Round = list[Bundle]
-"""One micro-batch."""
+MicroBatch = list[Bundle]
+Round = list[MicroBatch]
+"""One micro-batch for each rank. Some may be empty."""
 
 
 @dataclass(frozen=True)

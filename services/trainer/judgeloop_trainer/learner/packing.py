@@ -1,8 +1,9 @@
-"""A round as one row without padding: [prompt | completion | completion | ... | next prompt | ...].
+"""A micro-batch as one row without padding: [prompt | completion | completion | ... | next prompt | ...].
 
 The row is a forest of pieces. Each continues the start of earlier ones, which are therefore computed once.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from judgeloop_trainer.learner.messages import Bundle, Completion, Tokens, Turn
+from judgeloop_trainer.learner.messages import Bundle, Completion, Image, Tokens, Turn
 
 Path = list[tuple[int, int]]
 """A sequence, as pieces of the row and how many of each one's first tokens."""
@@ -29,6 +30,8 @@ class PackedRow:
     """For each trained token, the place in the row whose output predicts it."""
     targets: Tensor
     completions: list[Completion]
+    images: list[Mapping[int, Image]]
+    """For each sequence, by their marks."""
 
 
 def places(layout: Layout, path: Path) -> NDArray[np.int64]:
@@ -38,18 +41,26 @@ def places(layout: Layout, path: Path) -> NDArray[np.int64]:
 
 
 def pack(bundles: list[Bundle], device: torch.device) -> PackedRow:
-    row = _Row()
+    row, images = _Row(), list[Mapping[int, Image]]()
     for bundle in bundles:
         prompt = row.extend([], bundle.prompt)
         for completion in bundle.completions:
             row.add(prompt, completion)
+        images += [bundle.images] * (len(row.sequences) - len(images))
     completions = [completion for bundle in bundles for completion in bundle.completions]
     input_ids, position_ids, predictors, targets = (
         torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device)
         for parts in (row.inputs, row.positions, row.predictors, [each.tokens for each in completions])
     )
     return PackedRow(
-        input_ids[None], position_ids[None], row.layout, row.sequences, predictors, targets, completions
+        input_ids[None],
+        position_ids[None],
+        row.layout,
+        row.sequences,
+        predictors,
+        targets,
+        completions,
+        images,
     )
 
 

@@ -1,104 +1,142 @@
-"""The model under training: from a round to the logprobs of its sampled tokens."""
+"""The model under training: from a micro-batch to the logprobs of its sampled tokens."""
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.pretrained import load_causal_lm, pick_device, sharing_obstacle
+from judgeloop_common.pretrained import (
+    load_causal_lm,
+    pick_device,
+    pick_dtype,
+    sharing_obstacle,
+    use_attention,
+)
+from judgeloop_common.vision import load_vision
+from judgeloop_trainer.learner import ranks
 from judgeloop_trainer.learner.attention import SHARED_PROMPTS, Attend, piece_by_piece
+from judgeloop_trainer.learner.full import FullWeights
+from judgeloop_trainer.learner.images import ModelInputs
 from judgeloop_trainer.learner.logprobs import chunked_logprobs
 from judgeloop_trainer.learner.lora import Lora
-from judgeloop_trainer.learner.messages import Bundle, PolicySettings, Round
+from judgeloop_trainer.learner.messages import Bundle, Completion, MicroBatch, PolicySettings, Tokens
 from judgeloop_trainer.learner.packing import PackedRow, pack, places
+from judgeloop_trainer.learner.sharding import Root, decoder_layers, shard
 from judgeloop_trainer.learner.varlen import all_at_once, kernel_obstacle
 
 log = logging.getLogger(__name__)
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "other": 2**23}
 
+FILLER = Completion(np.zeros(1, np.int32), np.zeros(1, np.float32), advantage=0, weight=0)
+"""What a rank computes when it has nothing else and the others have."""
+
 
 class Policy:
     def __init__(self, settings: PolicySettings) -> None:
         self.settings = settings
         self.device = pick_device(settings.device)
+        self.dtype = pick_dtype(settings.dtype, self.device)
         if self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(float(settings.gpu_memory_share), self.device.index)
-        self.model = load_causal_lm(
-            settings.model,
-            dtype=settings.dtype,
-            device=settings.device,
-            trust_remote_code=settings.trust_remote_code,
-        )
-        self._config = self.model.config.get_text_config()
+        with ranks.taking_turns():
+            self.model = _load(settings, self.dtype)
+            self._config = self.model.config.get_text_config()
+            self._verify_head()
+            full = settings.tuning == "full"
+            self.tuning = FullWeights(self.model, self.dtype) if full else Lora(self.model, settings)
+            self._root = Root(self.model)
+            if ranks.count() > 1:
+                shard(self._root, self.device, self.dtype)
+        self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         budget = _LOGITS_PER_CHUNK.get(self.device.type, _LOGITS_PER_CHUNK["other"])
         self.chunk_tokens = max(1, budget // self._config.vocab_size)
-        self._verify_head()
+        self._inputs = ModelInputs(self.model, load_vision(settings.model, settings.trust_remote_code))
         self.obstacle = sharing_obstacle(self.model)
         self.attention = piece_by_piece
         if self.obstacle is None:
-            self.model.set_attn_implementation(SHARED_PROMPTS)
-            if self.device.type == "cuda" and self.model.dtype == torch.bfloat16:
+            use_attention(self.model, SHARED_PROMPTS)
+            if self.device.type == "cuda" and self.dtype == torch.bfloat16:
                 self.try_variable_length_kernel()
         if settings.activation_checkpointing:
             self._checkpoint_activations()
-        self.lora = Lora(self.model, settings)
 
     def try_variable_length_kernel(self) -> None:
-        if obstacle := kernel_obstacle(self._shared_forward, self.device):
+        def forward(row: PackedRow, attend: Attend) -> object:
+            return self._root(partial(self._shared_forward, row, attend))
+
+        if obstacle := kernel_obstacle(forward, self.device):
             log.warning("Attention takes a call for each sample, since FlashAttention failed: %s", obstacle)
         else:
             self.attention = all_at_once
 
-    def rows(self, bundles: Round) -> Iterator[PackedRow]:
-        """One row for the round, or one for each completion if the model cannot share prompts."""
-        if self.obstacle is None:
-            yield pack(bundles, self.device)
-            return
-        for bundle in bundles:
-            for completion in bundle.completions:
-                yield pack([Bundle(bundle.prompt, [completion])], self.device)
+    def rows(self, bundles: MicroBatch) -> Iterator[PackedRow]:
+        """One row for all, or one for each completion if the model cannot share prompts. Then any fillers."""
+        contents = [bundles] if bundles else []
+        if self.obstacle:
+            contents = [[replace(b, completions=[own])] for b in bundles for own in b.completions]
+        contents += [[Bundle(FILLER.tokens, [FILLER])]] * ranks.shortfall(len(contents))
+        return (pack(content, self.device) for content in contents)
 
     def logprobs(self, row: PackedRow, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """The logprobs of the row's targets as the sampler would give them, and the entropies."""
-        return chunked_logprobs(
-            self._hidden(row)[row.predictors],
-            partial(self._logits, temperature=self.settings.temperature),
-            row.targets,
-            top_p=self.settings.top_p,
-            chunk_tokens=self.chunk_tokens,
-            train_entropy=train_entropy,
+        logprobs, entropies = self._root(
+            lambda: chunked_logprobs(
+                self._hidden(row)[row.predictors],
+                partial(self._logits, temperature=self.settings.temperature),
+                row.targets,
+                top_p=self.settings.top_p,
+                chunk_tokens=self.chunk_tokens,
+                train_entropy=train_entropy,
+                train_head=self.settings.tuning == "full",
+            )
         )
+        return logprobs, entropies
 
-    def top_logprobs(self, row: PackedRow, after: list[int]) -> Tensor:
-        """The likeliest next token's logprob after these places of the row, at temperature 1."""
-        return self._logits(self._hidden(row)[after]).log_softmax(-1).amax(-1)
+    def top_logprobs(self, tokens: Tokens, after: list[int]) -> Tensor:
+        """The likeliest next token's logprob after the tokens at these places, at temperature 1."""
+        row = pack([Bundle(tokens, [FILLER])], self.device)
+        logits: Tensor = self._root(lambda: self._logits(self._hidden(row)[after]))
+        return logits.log_softmax(-1).amax(-1)
 
     def _hidden(self, row: PackedRow) -> Tensor:
         if self.obstacle is None:
             return self._shared_forward(row, self.attention(row.layout, self.device))
         sequences = [torch.from_numpy(places(row.layout, path)).to(self.device) for path in row.sequences]
-        passes = [self._forward(row.input_ids[:, each]) for each in sequences]
+        with self._autocast():
+            passes = [
+                self._forward(**self._inputs.of_sequence(row.input_ids[:, each], images))
+                for each, images in zip(sequences, row.images, strict=True)
+            ]
+            nothing = torch.zeros_like(row.input_ids[:, :1])
+            fillers = [self._forward(input_ids=nothing) for _ in range(ranks.shortfall(len(passes)))]
         hidden = passes[0].new_zeros(row.input_ids.shape[1], passes[0].shape[1])
         for each, states in zip(sequences, passes, strict=True):
             hidden = hidden.index_copy(0, each, states)
-        return hidden
+        return sum((0 * filler for filler in fillers), hidden)  # their backward passes must happen too
 
     def _shared_forward(self, row: PackedRow, attend: Attend) -> Tensor:
-        return self._forward(row.input_ids, attend=attend, position_ids=row.position_ids)
+        with self._autocast():
+            return self._forward(attend=attend, **self._inputs.of_row(row))
 
-    def _forward(self, input_ids: Tensor, **packed: object) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16):
-            hidden: Tensor = self.model.base_model(input_ids=input_ids, use_cache=False, **packed)[0]
+    def _forward(self, **inputs: object) -> Tensor:
+        hidden: Tensor = self.model.base_model(use_cache=False, **inputs)[0]
         return hidden[0]
 
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
     def _logits(self, hidden: Tensor, temperature: float = 1) -> Tensor:
-        logits: Tensor = self.model.get_output_embeddings()(hidden.to(self.model.dtype)).float()
+        head = self.model.get_output_embeddings()
+        with self._autocast():
+            logits: Tensor = head(hidden.to(head.weight.dtype)).float()
         scale = (getattr(self._config, "logit_scale", None) or 1) / getattr(self._config, "logits_scaling", 1)
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits, scale = torch.tanh(logits * (scale / cap)), cap
@@ -107,10 +145,10 @@ class Policy:
     @torch.no_grad()
     def _verify_head(self) -> None:
         """Chunking bypasses the end of the model's forward pass, so prove that nothing was there."""
-        tokens = torch.arange(4, device=self.device)[None]
+        tokens = torch.arange(4, device=self.model.device)[None]
         expected = self.model(input_ids=tokens, use_cache=False).logits.float()
         found = self._logits(self.model.base_model(input_ids=tokens, use_cache=False)[0])
-        tolerance = 1e-4 if self.model.dtype == torch.float32 else 3e-2
+        tolerance = 1e-4 if self.dtype == torch.float32 else 3e-2
         if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
             raise InputError(
                 f"Cannot train {self.settings.model}: its architecture ({self._config.model_type}) "
@@ -119,8 +157,18 @@ class Policy:
 
     def _checkpoint_activations(self) -> None:
         # transformers' own switch works only in training mode, which would also turn dropout on.
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        if not layers:
+        if not (layers := decoder_layers(self.model)):
             raise InputError(f"train.activation_checkpointing: {self.settings.model} does not support it.")
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+
+
+def _load(settings: PolicySettings, dtype: torch.dtype) -> Any:
+    """A model that will be sharded may not fit on one GPU, so it starts in main memory."""
+    return load_causal_lm(
+        settings.model,
+        dtype="float32" if settings.tuning == "full" else str(dtype).removeprefix("torch."),
+        device="cpu" if ranks.count() > 1 and not settings.quantization else settings.device,
+        trust_remote_code=settings.trust_remote_code,
+        quantization=settings.quantization,
+    )

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # With other values, the logged samples or the checkpoint would no longer belong to the run.
 _FIXED = (
-    *("model.name", "model.lora.", "model.adapter", "algorithm."),
+    *("model.name", "model.tuning", "model.lora.", "model.adapter", "model.quantization", "algorithm."),
     *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p"),
     *(
         "train.seed",
@@ -32,7 +32,7 @@ _FIXED = (
     *("data_hash.", "grader_hash."),
 )
 _FREE = ("algorithm.preset", "algorithm.max_sampling_batches")
-_LIBRARIES = ("judgeloop", "torch", "transformers", "peft", "tokenizers", "vllm")
+_LIBRARIES = ("judgeloop", "torch", "transformers", "peft", "tokenizers", "bitsandbytes", "vllm")
 _PACKAGES = ("judgeloop_client", "judgeloop_common", "judgeloop_trainer")
 
 Hashes = dict[str, str | None]
@@ -46,7 +46,8 @@ def refuse_changes(recipe: Recipe, data: Hashes | None = None, graders: Hashes |
     folder = recipe.run_dir
     manifest = _read(folder)
     if manifest is None:
-        for name in ("recipe.yaml", "adapter", "checkpoints", "metrics.jsonl", "summary.json"):
+        written = ("model", "weights") if recipe.model.tuning == "full" else ("adapter",)
+        for name in ("recipe.yaml", *written, "checkpoints", "metrics.jsonl", "summary.json"):
             if (folder / name).exists():
                 raise InputError(
                     f"{folder} is not a run's folder, and its {name} would be lost. Set run_dir."

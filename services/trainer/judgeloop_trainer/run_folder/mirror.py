@@ -120,7 +120,7 @@ class Mirror:
     def _move_in(self, names: list[str], wanted: dict[str, Entry]) -> None:
         self._half_restored.touch()
         for name in set(run_files(self._folder)) - wanted.keys():
-            if name.startswith(("checkpoints/", "rollouts/", "adapter/")) or name == "validation.jsonl":
+            if name.startswith(("checkpoints/", "rollouts/", "adapter/", "model/", "validation.jsonl")):
                 (self._folder / name).unlink()
         for name in sorted(names, key=lambda name: name != "manifest.json"):  # which marks a run's folder
             (self._folder / name).parent.mkdir(parents=True, exist_ok=True)

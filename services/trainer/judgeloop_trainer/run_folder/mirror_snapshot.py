@@ -16,7 +16,9 @@ from judgeloop_trainer.run_folder.checkpoints import Checkpoints
 from judgeloop_trainer.run_folder.mirror_index import INDEX_FILE, Entry, Index, history
 
 SERVICE_LOGS = "services/"
-_WHOLE_FOLDERS = ("checkpoints/global_step_", "adapter/")
+_WHOLE_FOLDERS = ("checkpoints/global_step_", "adapter/", "model/")
+_LEFT_OUT = (SERVICE_LOGS, "weights/")
+_IMAGES = "rollouts/images/"
 _STEP_LOG = re.compile(r"rollouts/step_(\d+)\.jsonl")
 _GROUP_RECORD = b'{"type":"group"'
 
@@ -31,10 +33,10 @@ def take_snapshot(folder: Path, mirrored: Index, staging: Path) -> Index:
 
 
 def run_files(folder: Path) -> Iterator[str]:
-    """All but what is half written, the services' own files, and W&B's copy of what it has uploaded."""
+    """All but what is half written, the services' files, staged weights, and W&B's copy of its uploads."""
     for parent, folders, files in os.walk(folder):
         prefix = "" if Path(parent) == folder else f"{Path(parent).relative_to(folder).as_posix()}/"
-        folders[:] = [name for name in folders if name[0] != "." and f"{prefix}{name}/" != SERVICE_LOGS]
+        folders[:] = [name for name in folders if name[0] != "." and f"{prefix}{name}/" not in _LEFT_OUT]
         if prefix == "wandb/":
             folders[:], files = [], [name for name in files if name == "run_id.txt"]
         for name in files:
@@ -62,12 +64,14 @@ class _Attempt:
         if self._checkpoints.steps() != self._steps:
             return None
         for name in names:
-            if not (name in self._files or _STEP_LOG.fullmatch(name)):
+            if not (name in self._files or _STEP_LOG.fullmatch(name) or name.startswith(_IMAGES)):
                 with suppress(FileNotFoundError):
                     self._add_changing(name, self._folder / name)
         if not self._add_open_logs():
             return None
-        for name in filter(self._is_closed_log, names):
+        # Listed only now, since an image is written before the line that names it.
+        images = [name for name in run_files(self._folder) if name.startswith(_IMAGES)]
+        for name in (*filter(self._is_closed_log, names), *images):
             with suppress(FileNotFoundError):  # the user may delete these
                 self._add_final(name)
         past = history(self._staging)
@@ -77,7 +81,7 @@ class _Attempt:
         kept = {
             name: entry
             for name, entry in self._mirrored.files.items()
-            if name.startswith((SERVICE_LOGS, "rollouts/val_")) or self._is_closed_log(name)
+            if name.startswith((SERVICE_LOGS, _IMAGES, "rollouts/val_")) or self._is_closed_log(name)
         }
         return Index(past.starts, past.steps, kept | self._files)
 

@@ -1,0 +1,97 @@
+"""The model spread over the ranks with FSDP2, and its shards on disk."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from judgeloop_common.errors import InputError, JudgeloopError, summarize
+from judgeloop_common.pretrained import language_model
+from judgeloop_trainer.learner import ranks
+
+T = TypeVar("T")
+
+
+class Root(torch.nn.Module):
+    """Calls `work` as one forward pass, for which FSDP gathers the weights outside the decoder's layers."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def decoder_layers(model: Any) -> list[torch.nn.Module]:
+    return [each for each in language_model(model).modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
+def language_parameters(model: Any) -> set[torch.nn.Parameter]:
+    return {*language_model(model).parameters(), *model.get_output_embeddings().parameters()}
+
+
+def shard(root: Root, device: torch.device, dtype: torch.dtype) -> None:
+    """Moves the model to `device` a layer at a time, keeping this rank's part.
+
+    Each rank keeps a whole image encoder, which only some may need in a round, and whole 4-bit weights.
+    """
+    shardable = {each for each in language_parameters(root.model) if type(each) is torch.nn.Parameter}
+    apply = partial(
+        fully_shard,
+        mesh=DeviceMesh.from_group(torch.distributed.group.WORLD, device.type),  # type: ignore[arg-type]
+        mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        ignored_params=set(root.parameters()) - shardable,
+        reshard_after_forward=True,  # also the root's, or a pass without gradients would leave them stale
+    )
+    del shardable  # it would keep the whole weights alive
+    for module in (*decoder_layers(root.model), root):
+        apply(module)
+        if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # experts that only some ranks have used
+            module.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
+    root.to(device)
+
+
+def save_shards(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Each rank writes its part as one safetensors file, whose header says where the part belongs."""
+    with _plain_errors():
+        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.patient_group())
+
+
+def load_shards(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Fill `tensors` in place, however many ranks wrote the folder."""
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    try:
+        stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read the shards in {folder}: {summarize(error)}") from None
+    for name in sorted(tensors.keys() | stored.keys()):
+        # torch would leave a part that is in no file as it was.
+        found = sum(math.prod(chunk.sizes) for chunk in stored[name].chunks) if name in stored else 0
+        if name not in tensors or found != tensors[name].numel():
+            raise InputError(f"{folder} lacks a shard, or is of another model, starting at {name}.")
+    with _plain_errors():
+        dcp.load(tensors, storage_reader=reader, process_group=ranks.patient_group())
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps a rank's error, such as a full disk, in one that is not even an Exception."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is only one rank
+            yield
+    except dcp.CheckpointException as wrapped:
+        error, _ = next(iter(wrapped.failures.values()))
+        raise (error if isinstance(error, OSError) else JudgeloopError(summarize(error))) from None

@@ -1,0 +1,188 @@
+"""The learner on several ranks, through torchrun, against the learner on one."""
+
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_trainer.coordinator.learner import learner_settings, open_learner
+from judgeloop_trainer.learner.learner import Learner
+from judgeloop_trainer.learner.messages import Bundle
+from judgeloop_trainer.learner.sharding import load_shards
+from tests.support.models import VOCAB_SIZE, save_tiny_model
+from tests.support.reference import random_bundle, random_episode, relative_error
+from tests.support.runs import write_recipe
+
+pytestmark = pytest.mark.scale
+
+RATE = 1e-3
+
+
+def recipe_for(folder, model, *overrides):
+    return load_recipe(Recipe, write_recipe(folder, model), ["model.device=cpu", *overrides])
+
+
+@asynccontextmanager
+async def ranks(recipe):
+    async with open_learner(recipe) as learner:
+        await learner.start(learner_settings(recipe))
+        yield learner
+
+
+def uneven_rounds():
+    """For two ranks: unequal work, then none for the one, then none for the other."""
+    rng = np.random.default_rng(0)
+    shapes = [(17, [1, 3, 50, 120]), (1, [5, 1]), (30, [9]), (8, [4, 4, 7])]
+    large, small, lone, last = (random_bundle(rng, prompt, lengths, VOCAB_SIZE) for prompt, lengths in shapes)
+    episodes = Bundle(last.prompt, [random_episode(rng, last.prompt)[0] for _ in range(3)])
+    return [[[large, episodes], [small]], [[lone], []], [[], [last]]]
+
+
+def step_alone(learner):
+    learner.accumulate([bundle for round in uneven_rounds() for own in round for bundle in own])
+    return learner.update(200, RATE)
+
+
+async def step_together(learner):
+    for round in uneven_rounds():
+        await learner.accumulate(round)
+    return await learner.update(200, RATE)
+
+
+def read_shards(folder):
+    stored = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata
+    tensors = {name: torch.zeros(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
+    load_shards(tensors, folder)
+    return tensors
+
+
+def stored_weights(checkpoint):
+    adapter = checkpoint / "adapter_model.safetensors"
+    return safetensors.torch.load_file(adapter) if adapter.exists() else read_shards(checkpoint / "weights")
+
+
+def stored_gradients(checkpoint):
+    """AdamW's first moment is a running mean of the clipped gradients."""
+    return {n: t for n, t in read_shards(checkpoint / "optimizer").items() if n.endswith("/exp_avg")}
+
+
+def moved(checkpoint, start):
+    """Weights differ so little from their start that comparing them as they are would prove nothing."""
+    before = stored_weights(start)
+    return {name: tensor - before[name] for name, tensor in stored_weights(checkpoint).items()}
+
+
+def folders(parent, *names):
+    for name in names:
+        (parent / name).mkdir()
+    return [parent / name for name in names]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("qwen3", "model.lora.rank=1 algorithm.kl_coef=0.1"),  # one rank's shard of lora_A is empty
+        ("qwen3", "model.tuning=full algorithm.kl_coef=0.1 train.activation_checkpointing=true"),
+        ("qwen3_moe", "model.tuning=lora train.activation_checkpointing=true"),
+        ("qwen3_moe", "model.tuning=full"),
+        ("mistral", "model.tuning=lora"),  # shares no prompt, so ranks differ in their number of passes
+        ("mistral", "model.tuning=full rollout.top_p=0.9 algorithm.entropy_coef=0.01"),
+        ("llama", "model.quantization=nf4"),
+    ],
+)
+async def test_two_ranks_learn_what_one_does_and_take_over_from_it(architecture, settings, tmp_path):
+    model = save_tiny_model(tmp_path / "model", architecture, tie_word_embeddings=architecture == "qwen3")
+    recipe = recipe_for(tmp_path, model, *settings.split(), "train.ranks_per_node=2")
+    start, one, two, one_later, two_later, back = folders(tmp_path, *"abcdef")
+    alone = Learner(learner_settings(recipe))
+    alone.save(start)
+    expected = [step_alone(alone), step_alone(alone)]
+    alone.save(one)
+    scores = alone.score([bundle for own in uneven_rounds()[0] for bundle in own])
+    step_alone(alone)
+    alone.save(one_later)
+
+    async with ranks(recipe) as together:
+        found = [await step_together(together), await step_together(together)]
+        await together.save(two)
+        their_scores = await together.score(uneven_rounds()[0])
+        await step_together(together)  # which loading must undo
+        await together.load(one)
+        await step_together(together)
+        await together.save(two_later)
+    alone.load(two)
+    step_alone(alone)
+    alone.save(back)
+
+    for ours, theirs in zip(expected, found, strict=True):
+        assert (theirs.applied, theirs.tokens) == (True, ours.tokens)
+        assert (theirs.loss, theirs.grad_norm) == pytest.approx((ours.loss, ours.grad_norm), rel=1e-4)
+        assert theirs.token_means == pytest.approx(ours.token_means, rel=1e-3, abs=1e-7)
+    np.testing.assert_allclose(np.concatenate(their_scores), np.concatenate(scores), atol=1e-3)
+    assert len(list(two.glob("optimizer/*.safetensors"))) == 2
+    for checkpoint, reference in ((two, one), (two_later, one_later), (back, one_later)):
+        assert relative_error(stored_gradients(checkpoint), stored_gradients(reference)) < 1e-4
+        assert relative_error(moved(checkpoint, start), moved(reference, start)) < 1e-3
+
+
+async def test_8_bit_moments_and_bfloat16_follow_the_exact_ones_on_any_number_of_ranks(tiny_model, tmp_path):
+    start, exact, two, back = folders(tmp_path, *"abcd")
+    plain = Learner(learner_settings(recipe_for(tmp_path, tiny_model, "model.tuning=full")))
+    plain.save(start)
+    for _ in range(3):
+        step_alone(plain)
+    plain.save(exact)
+
+    small = [
+        "model.tuning=full",
+        "model.dtype=bfloat16",
+        "train.optimizer=adamw8bit",
+        "train.ranks_per_node=2",
+    ]
+    recipe = recipe_for(tmp_path, tiny_model, *small)
+    async with ranks(recipe) as together:
+        await step_together(together)
+        await step_together(together)
+        await together.save(two)
+        await together.write_policy(tmp_path / "published")
+    alone = Learner(learner_settings(recipe))
+    alone.load(two)
+    step_alone(alone)
+    alone.save(back)
+
+    assert 0 < relative_error(moved(back, start), moved(exact, start)) < 0.2
+    published = safetensors.torch.load_file(tmp_path / "published/model.safetensors")
+    assert relative_error(published, {n: t.bfloat16() for n, t in stored_weights(two).items()}) == 0
+
+    next(two.glob("weights/shard-00001*")).unlink()
+    with pytest.raises(InputError, match="lacks a shard"):
+        alone.load(two)
+
+
+def rank_processes():
+    family = psutil.Process().children(recursive=True)
+    return [member for member in family if "LOCAL_RANK" in member.environ()]
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_dead_or_frozen_rank_ends_the_learner_and_leaves_no_process(fault, tiny_model, tmp_path):
+    recipe = recipe_for(tmp_path, tiny_model, "train.ranks_per_node=2", "train.collective_seconds=15")
+    async with ranks(recipe) as learner:
+        await step_together(learner)
+        members = rank_processes()
+        assert len(members) == 2
+        os.kill(members[1].pid, fault)
+        with pytest.raises(UnavailableError, match=r"has died|lost each other"):
+            await (learner.died() if fault == signal.SIGKILL else step_together(learner))
+    async with asyncio.timeout(10):
+        while any(member.is_running() and member.status() != psutil.STATUS_ZOMBIE for member in members):
+            await asyncio.sleep(0.05)
