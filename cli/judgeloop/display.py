@@ -3,6 +3,7 @@
 import json
 import re
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -52,10 +53,10 @@ class StepLines:
 class RunFollower:
     """Prints what a run on this machine adds to its folder from now on."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, services: Iterable[str]) -> None:
         self._folder = folder
         self._steps = StepLines()
-        names = [*(f"services/{name}.log" for name in ("judge", "rollout", "trainer")), "validation.jsonl"]
+        names = [*(f"services/{name}.log" for name in services), "validation.jsonl"]
         self._read = dict.fromkeys([*names, "metrics.jsonl"], 0)
         for name in self._read:
             self._new_lines(name)

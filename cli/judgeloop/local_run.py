@@ -3,14 +3,15 @@
 import asyncio
 import json
 import os
+import shlex
 import signal
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from judgeloop.display import RunFollower, read_summary, say, summary_lines
-from judgeloop.resources import available_cores, share_out
-from judgeloop.supervisor import LocalService, local_service, started_service
+from judgeloop.resources import Allotment, available_cores, share_out
+from judgeloop.supervisor import LocalService, free_ports, local_service, started_service
 from judgeloop_client.endpoints import find_endpoint
 from judgeloop_client.judge_rpc import JudgeRpc
 from judgeloop_common.announcement import Announcement
@@ -49,17 +50,20 @@ async def _supervise(recipe: Recipe, path: Path, overrides: Sequence[str]) -> No
 
     def stop(number: signal.Signals) -> None:
         assert supervising
+        if stopped_by and number != signal.SIGINT:  # a scheduler and its job script may each send one
+            return
         say("Stopping at once." if stopped_by else "Stopping after a checkpoint. Ctrl-C again stops at once.")
         stopped_by.append(number)
         supervising.cancel()
 
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    follower = RunFollower(recipe.run_dir)
+    allotments = share_out(recipe, available_cores(), visible_gpus())
+    follower = RunFollower(recipe.run_dir, allotments)
     services: list[LocalService] = []
     try:
         async with AsyncExitStack() as stack:  # stops the trainer first, so that it can save
-            services = await _start(recipe, path, overrides, stack)
+            services = await _start(recipe, path, overrides, allotments, stack)
             killing = asyncio.create_task(_kill_if_frozen(services[-1], recipe))
             stack.callback(killing.cancel)
             await _follow(services, follower)
@@ -76,27 +80,35 @@ async def _supervise(recipe: Recipe, path: Path, overrides: Sequence[str]) -> No
 
 
 async def _start(
-    recipe: Recipe, path: Path, overrides: Sequence[str], stack: AsyncExitStack
+    recipe: Recipe,
+    path: Path,
+    overrides: Sequence[str],
+    allotments: dict[str, Allotment],
+    stack: AsyncExitStack,
 ) -> list[LocalService]:
     """The services, with the trainer last."""
-    given = {"judge": recipe.judge_addresses, "rollout": recipe.rollout_addresses}
-    others = [name for name, address in given.items() if not address]
-    allotments = share_out(recipe, [*others, "trainer"], available_cores(), visible_gpus())
-    folder = recipe.run_dir / "services"
-    services = []
-    for name in others:
+    trainer, folder = allotments["trainer"], recipe.run_dir / "services"
+    services: list[LocalService] = []
+    addresses: dict[str, list[str]] = {}
+    for name in sorted(allotments.keys() - {"trainer"}):  # the judge first
         own = allotments[name]
-        opening = local_service(name, path, [*overrides, *own.overrides], folder, own.env)
+        ports = [] if name == own.service else free_ports(own.service)
+        arguments = [str(path), *overrides, *own.overrides, *ports]
+        opening = local_service(own.service, arguments, folder / f"{name}.log", own.env)
         services.append(await stack.enter_async_context(opening))
+        addresses.setdefault(own.service, []).append(services[-1].address)
         say(f"{name}: {services[-1].url}")
         if name == "judge" and own.shares_gpu:  # vLLM sizes its cache by the memory that goes while it starts
             await _until_judge_has_loaded(services[-1])
-    own = allotments["trainer"]
     with exclusive(recipe.run_dir):  # so it was left by a trainer that was killed
         (folder / "trainer.json").unlink(missing_ok=True)
-    arguments = [str(path), *overrides, *own.overrides, *(f"{s.name}.url='{s.address}'" for s in services)]
-    opening = started_service("trainer", arguments, folder, own.env, _CHECKPOINT_SECONDS)
+    urls = [f"{service}.url={json.dumps(found)}" for service, found in addresses.items()]
+    arguments = [str(path), *overrides, *trainer.overrides, *urls]
+    opening = started_service("trainer", arguments, folder / "trainer.log", trainer.env, _CHECKPOINT_SECONDS)
     say(f"run folder: {recipe.run_dir} (logs in services/)")
+    if (nodes := recipe.train.nodes) > 1:
+        command = shlex.join(["judgeloop", "serve", "learner", str(path), *overrides])
+        say(f"This is the first of the learner's {nodes} nodes. On each other one, run: {command}")
     return [*services, await stack.enter_async_context(opening)]
 
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
+from judgeloop.needs import Need, local_needs, replica_names, require_gpus
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.vllm import VllmLaunch
@@ -12,52 +13,66 @@ _USABLE_GPU_SHARE = 0.9  # the rest is for each process's CUDA context
 
 @dataclass
 class Allotment:
+    service: str
+    shares_gpu: bool
     env: dict[str, str] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
-    shares_gpu: bool = False
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def share_out(recipe: Recipe, services: list[str], cores: int, gpus: list[str]) -> dict[str, Allotment]:
-    """What each of `services` gets. A value that the user has set is left alone."""
-    allotments = {name: Allotment() for name in services}
-    computes = {
-        "trainer": True,
-        "rollout": not recipe.rollout.vllm.url,
-        "judge": bool(recipe.judge.local_models),
-    }
-    workers = [name for name in computes if name in services and computes[name]]
-
-    # Threads beyond the cores would spin against each other in every matrix product.
-    each, spare = divmod(cores, len(workers))
-    for name in workers if "OMP_NUM_THREADS" not in os.environ else ():
-        threads = max(each + spare if each and name == "trainer" else each, 1)
-        allotments[name].env["OMP_NUM_THREADS"] = str(threads)
-
+def share_out(recipe: Recipe, cores: int, gpus: list[str]) -> dict[str, Allotment]:
+    """What each replica of each service gets, by its name. A value that the user has set is left alone."""
+    needs = local_needs(recipe)
     if gpus:
-        if recipe.model.device == "cpu":
-            on_cpu = ("trainer", "rollout") if recipe.rollout.engine == "embedded" else ("trainer",)
-            workers = [name for name in workers if name not in on_cpu]
-        _share_gpus(recipe, {name: allotments[name] for name in workers}, gpus)
+        require_gpus(recipe, len(gpus), "this machine")
+    threads = {} if "OMP_NUM_THREADS" in os.environ else _threads(needs, cores)
+    placed = _place(needs, gpus)
+    tenants = [[service for service in needs if gpu in placed[service]] for gpu in gpus]
+    crowds = [services for services in tenants if len(services) > 1]
+    splits = [_split_memory(recipe, services) for services in crowds]
+
+    allotments = {}
+    for service in needs:
+        names = replica_names(service, recipe.rollout.replicas if service == "rollout" else 1)
+        each = len(placed[service]) // len(names)
+        # A service has one share for all its GPUs, so the most crowded decides.
+        share = min((split[service] for split in splits if service in split), default=None)
+        for number, name in enumerate(names):
+            own = allotments[name] = Allotment(service, any(service in crowd for crowd in crowds))
+            if service in threads:
+                own.env["OMP_NUM_THREADS"] = str(threads[service])
+            if each:
+                own.env["CUDA_VISIBLE_DEVICES"] = ",".join(placed[service][number * each :][:each])
+            if share and service == "judge":
+                own.env["JUDGELOOP_GPU_SHARE"] = str(share)
+            elif share:
+                section = "rollout.vllm" if service == "rollout" else "train"
+                own.overrides.append(f"{section}.gpu_memory_share={share}")
     return allotments
 
 
-def _share_gpus(recipe: Recipe, workers: dict[str, Allotment], gpus: list[str]) -> None:
-    """The learner, the engine and a judge get one each while they last, and then share the last."""
-    placed = {name: gpus[min(place, len(gpus) - 1)] for place, name in enumerate(workers)}
-    spare = gpus[len(workers) :]  # for a vLLM whose recipe asks for tensor parallelism
-    large = "judge" if "vllm" in recipe.judge.local_models and "judge" in workers else "rollout"
-    for name, allotment in workers.items():
-        allotment.env["CUDA_VISIBLE_DEVICES"] = ",".join([placed[name], *(spare if name == large else ())])
-    tenants = {name: allotment for name, allotment in workers.items() if placed[name] == gpus[-1]}
-    if len(tenants) > 1:
-        _split_memory(recipe, tenants)
+def _threads(needs: dict[str, Need], cores: int) -> dict[str, int]:
+    """Of each process. Threads beyond the cores would spin against each other in every matrix product."""
+    each, spare = divmod(cores, sum(need.processes for need in needs.values()))
+    threads = {service: max(each, 1) for service, need in needs.items() if need.processes}
+    if each:
+        threads["trainer"] += spare // needs["trainer"].processes
+    return threads
 
 
-def _split_memory(recipe: Recipe, tenants: dict[str, Allotment]) -> None:
+def _place(needs: dict[str, Need], gpus: list[str]) -> dict[str, list[str]]:
+    """Each service takes the next GPUs. One for which too few are left takes the last ones, and shares."""
+    placed, end = {}, 0
+    for service, need in needs.items():
+        end = min(end + need.gpus, len(gpus))
+        placed[service] = gpus[end - need.gpus : end]
+    return placed
+
+
+def _split_memory(recipe: Recipe, tenants: list[str]) -> dict[str, float]:
     """What the recipe has not given away is split evenly. A resolved recipe spells out the defaults too."""
     launches: dict[str, list[VllmLaunch]] = {
         "rollout": [recipe.rollout.vllm],
@@ -74,14 +89,8 @@ def _split_memory(recipe: Recipe, tenants: dict[str, Allotment]) -> None:
         raise InputError(
             f"The {' and '.join(chosen)} services share a GPU, but their gpu_memory_share adds up to over 1."
         )
-    for allotment in tenants.values():
-        allotment.shares_gpu = True
-    for name in tenants.keys() - chosen.keys():
-        share = round((_USABLE_GPU_SHARE - sum(chosen.values())) / (len(tenants) - len(chosen)), 2)
-        if share <= 0:
-            raise InputError(f"The {name} service shares a GPU, but gpu_memory_share leaves it no memory.")
-        if name == "judge":
-            tenants[name].env["JUDGELOOP_GPU_SHARE"] = str(share)
-        else:
-            section = "rollout.vllm" if name == "rollout" else "train"
-            tenants[name].overrides.append(f"{section}.gpu_memory_share={share}")
+    others = [name for name in tenants if name not in chosen]
+    share = round((_USABLE_GPU_SHARE - sum(chosen.values())) / max(len(others), 1), 2)
+    if others and share <= 0:
+        raise InputError(f"The {others[0]} service shares a GPU, but gpu_memory_share leaves it no memory.")
+    return dict.fromkeys(others, share)

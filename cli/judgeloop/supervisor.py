@@ -58,13 +58,17 @@ class LocalService:
             return "\n" + file.read().decode(errors="replace").strip()
 
 
+def free_ports(name: str) -> list[str]:
+    """Overrides for a service that may not be the only one of its kind on a machine."""
+    return [f"{name}.http_port=0", f"{name}.grpc_port=0"]
+
+
 @asynccontextmanager
 async def started_service(
-    name: str, arguments: Sequence[str], log_folder: Path, env: Mapping[str, str] | None, grace_seconds: float
+    name: str, arguments: Sequence[str], log_file: Path, env: Mapping[str, str] | None, grace_seconds: float
 ) -> AsyncIterator[LocalService]:
     """`judgeloop serve NAME ARGUMENTS...`, which is stopped when the block ends."""
-    log_folder.mkdir(parents=True, exist_ok=True)
-    log_file = log_folder / f"{name}.log"
+    log_file.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-P", "-m", "judgeloop", "serve", name, *arguments]
     env = {**(env or {}), ANY_PORT_VARIABLE: "1"}
     with log_file.open("ab") as output:
@@ -75,17 +79,13 @@ async def started_service(
 
 @asynccontextmanager
 async def local_service(
-    name: str,
-    recipe_path: Path | None,
-    overrides: Sequence[str],
-    log_folder: Path,
-    env: Mapping[str, str] | None = None,
+    name: str, arguments: Sequence[str], log_file: Path, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[LocalService]:
     """A judge or rollout service whose ports are open. Calls are told to wait until its model has loaded."""
-    announce = log_folder / f"{name}.json"
+    announce = log_file.with_suffix(".json")
     announce.unlink(missing_ok=True)
-    arguments = [*([str(recipe_path)] if recipe_path else []), *overrides, f"--announce={announce}"]
-    async with started_service(name, arguments, log_folder, env, grace_seconds=20) as service:
+    arguments = [*arguments, f"--announce={announce}"]
+    async with started_service(name, arguments, log_file, env, grace_seconds=20) as service:
         while (where := Announcement.read(announce)) is None:
             if service.process.returncode is not None:
                 await service.died()
@@ -98,9 +98,9 @@ async def with_own_service(name: str, recipe: JudgeRecipe, work: Callable[[str],
     """Start a service for as long as `work(address)` takes. Its log is kept only if it dies."""
     folder, died = Path(tempfile.mkdtemp(prefix=f"judgeloop-{name}-")), True
     (folder / "recipe.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
-    private = [f"{name}.host=127.0.0.1", f"{name}.http_port=0", f"{name}.grpc_port=0"]
+    arguments = [str(folder / "recipe.yaml"), f"{name}.host=127.0.0.1", *free_ports(name)]
     try:
-        async with local_service(name, folder / "recipe.yaml", private, folder) as service:
+        async with local_service(name, arguments, folder / f"{name}.log") as service:
             working, dying = (
                 asyncio.ensure_future(work(service.address)),
                 asyncio.ensure_future(service.died()),

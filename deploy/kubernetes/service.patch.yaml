@@ -35,4 +35,4 @@ spec:
         - {name: project, configMap: {name: judgeloop-run}}
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
-        - {name: shm, emptyDir: {medium: Memory}}
+        - {name: shm, emptyDir: {medium: Memory}}  # NCCL needs more than a container's 64 MB

@@ -5,7 +5,7 @@ metadata:
   name: judgeloop-run
   labels: {app.kubernetes.io/component: storage}
 spec:
-  accessModes: [ReadWriteOnce]
+  accessModes: [ReadWriteOnce]  # the launcher makes it ReadWriteMany if other pods than the trainer's need it
   resources:
     requests: {storage: 50Gi}
 ---

@@ -1,3 +1,4 @@
+# With `train.nodes` above 1 the launcher adds a Deployment of copies of this pod, which run `serve learner`.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -19,6 +20,7 @@ spec:
       labels: {app.kubernetes.io/component: trainer}
     spec:
       restartPolicy: Never
+      hostname: judgeloop-run-trainer  # its Service's name, so that the learner's other nodes can resolve it
       terminationGracePeriodSeconds: 600  # for the last checkpoint
       containers:
         - name: judgeloop
@@ -41,6 +43,7 @@ metadata:
   labels: {app.kubernetes.io/component: trainer}
 spec:
   clusterIP: None
+  publishNotReadyAddresses: true
   selector: {app.kubernetes.io/component: trainer}
   ports:
     - {name: http, port: 6030}

@@ -18,7 +18,7 @@ def no_thread_setting(monkeypatch):
 
 def share(cores=8, gpus=(), **sections):
     recipe = Recipe(run_dir="run", model={"name": "policy"}, data={"train": "train.jsonl"}, **sections)
-    return share_out(recipe, SERVICES, cores, list(gpus))
+    return share_out(recipe, cores, list(gpus))
 
 
 def variable(allotments, name):
@@ -45,8 +45,49 @@ def test_the_learner_has_a_gpu_to_itself_when_there_are_two():
     assert variable(two, "CUDA_VISIBLE_DEVICES") == ["7", "7", "5"]
     assert (two["trainer"].overrides, two["judge"].env["JUDGELOOP_GPU_SHARE"]) == ([], "0.45")
     four = share(gpus="0123", rollout={"engine": "vllm"}, judge=EMBEDDED_JUDGE)
-    assert variable(four, "CUDA_VISIBLE_DEVICES") == ["2", "1,3", "0"]
+    assert variable(four, "CUDA_VISIBLE_DEVICES") == ["2", "1", "0"]
     assert not any(allotment.overrides for allotment in four.values())
+
+
+def vllm(tensor_parallel, replicas=1, **settings):
+    return {"engine": "vllm", "replicas": replicas, "vllm": {"tensor_parallel": tensor_parallel, **settings}}
+
+
+def devices(allotments):
+    return {name: each.env.get("CUDA_VISIBLE_DEVICES") for name, each in allotments.items()}
+
+
+def test_each_rank_and_each_worker_of_vllm_has_a_gpu_and_threads():
+    eight = share(cores=26, gpus="01234567", train={"ranks_per_node": 4}, rollout=vllm(2, replicas=2))
+    assert devices(eight) == {"trainer": "0,1,2,3", "rollout": "4,5", "rollout-2": "6,7", "judge": None}
+    assert variable(eight, "OMP_NUM_THREADS") == [None, "3", "3"]
+    assert not any(each.overrides or each.shares_gpu for each in eight.values())
+    on_cpus = share(cores=11, train={"ranks_per_node": 2, "nodes": 4})
+    assert variable(on_cpus, "OMP_NUM_THREADS") == [None, "3", "4"]
+    assert set(devices(on_cpus).values()) == {None}
+
+
+def test_services_overlap_on_the_last_gpus_and_the_most_crowded_decides():
+    judge = EMBEDDED_JUDGE | {"backend": {"kind": "vllm", "model": "judge", "vllm": {"tensor_parallel": 2}}}
+    four = share(gpus="0123", train={"ranks_per_node": 2}, rollout=vllm(1), judge=judge)
+    assert devices(four) == {"trainer": "0,1", "rollout": "2", "judge": "2,3"}
+    assert (four["trainer"].overrides, four["judge"].env["JUDGELOOP_GPU_SHARE"]) == ([], "0.45")
+    crowded = share(gpus="0123", train={"ranks_per_node": 4}, rollout=vllm(4), judge=judge)
+    assert devices(crowded) == {"trainer": "0,1,2,3", "rollout": "0,1,2,3", "judge": "2,3"}
+    assert crowded["trainer"].overrides == ["train.gpu_memory_share=0.3"]
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"train": {"ranks_per_node": 5}}, "trainer service needs 5 GPUs.* has 4. Lower train.ranks_per"),
+        ({"rollout": vllm(2, replicas=3)}, "rollout service needs 6 GPUs"),
+        ({"rollout": vllm(2, args=["-tp", "4", "--pipeline-parallel-size=2"])}, "needs 8 GPUs"),
+    ],
+)
+def test_one_service_cannot_have_more_processes_than_there_are_gpus(sections, message):
+    with pytest.raises(InputError, match=message):
+        share(gpus="0123", **sections)
 
 
 def test_a_judges_own_share_counts_and_defaults_that_are_spelt_out_do_not():

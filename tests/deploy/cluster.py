@@ -1,7 +1,6 @@
-"""A Slurm cluster of the tests' own: one node with two fake GPUs, in a network namespace."""
+"""A Slurm cluster of the tests' own: two nodes with two fake GPUs each, in two network namespaces."""
 
 import os
-import socket
 import stat
 import tempfile
 from pathlib import Path
@@ -11,13 +10,13 @@ from tests.support.services import COMMAND, wait_for
 
 _CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=node1
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -30,34 +29,42 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MinJobAge=3600
 ReturnToService=2
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=32 RealMemory=64000 Gres=gpu:2
+NodeName=node[1-2] CPUs=32 RealMemory=64000 Gres=gpu:2
 PartitionName=cpu Nodes=ALL Default=YES State=UP
 PartitionName=gpu Nodes=ALL State=UP
 """
+_ADDRESSES = {"node1": "10.201.0.1", "node2": "10.201.0.2"}
+_AS_HOST = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
 
 
 class Cluster(Namespace):
+    """Its own namespace is the first node, which also has the controller and the login."""
+
     def __enter__(self):
         scratch = tempfile.TemporaryDirectory(prefix="slurm-")  # a socket's path must be short
         folder = Path(self.enter_context(scratch))
         super().__enter__()
         folder.chmod(0o755)
-        # Services announce the host's name. Slurm's own look-ups need an address besides 127.0.0.1.
-        for address in {socket.gethostbyname(socket.gethostname()), "127.0.0.2"} - {"127.0.0.1"}:
-            self.run("ip", "address", "add", address, "dev", "lo")
+        nodes = {"node1": self, "node2": self.enter_context(Namespace())}
+        self.run("ip", "link", "add", "eth0", "type", "veth", "peer", "eth0", "netns", nodes["node2"].name)
+        hosts = {"localhost": "127.0.0.1"} | _ADDRESSES
+        (folder / "hosts").write_text("".join(f"{address} {name}\n" for name, address in hosts.items()))
+        for name, node in nodes.items():
+            node.run("ip", "address", "add", f"{_ADDRESSES[name]}/24", "dev", "eth0")
+            node.run("ip", "link", "set", "eth0", "up")
+            node.prefix += ["unshare", "--uts", "--mount", "/bin/sh", "-c", _AS_HOST, name, folder / "hosts"]
+            node.prefix += ["env", f"SLURM_CONF={folder}/slurm.conf"]
         for number in range(2):
             os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, Path(os.devnull).stat().st_rdev)
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
-        host = socket.gethostname().partition(".")[0]
-        (folder / "slurm.conf").write_text(_CONFIG.format(host=host, folder=folder))
-        own = ["env", f"SLURM_CONF={folder}/slurm.conf"]
-        self.prefix += own
+        (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
         run("mungekey", "--create", "--keyfile", folder / "munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         self.start(folder / "munged.log", "munged", "--foreground", f"--socket={folder}/munge.socket", *files)
         wait_for((folder / "munge.socket").exists)
-        for daemon in ("slurmctld", "slurmd"):
-            self.start(folder / f"{daemon}.log", daemon, "-D")
+        self.start(folder / "slurmctld.log", "slurmctld", "-D")
+        for name, node in nodes.items():
+            node.start(folder / f"{name}.log", "slurmd", "-D")
         wait_for(lambda: self.run("sinfo", "-h", "-p", "cpu", "-o", "%T", check=False).stdout == "idle\n")
         return self
 

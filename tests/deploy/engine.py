@@ -142,6 +142,7 @@ def _download_wheels(cache):
     extras = project["project"]["optional-dependencies"]
     wanted = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
     wanted += [*extras["azure"], *extras["train"], *extras["tracking"], "rapidfuzz"]
+    wanted += [line for line in extras["quantize"] if not line.startswith("judgeloop")]
     wanted.append(_named_in("docker/Dockerfile", r"(uv==\S+)"))
     folder, stamp = cache / "wheels", cache / "wheels.txt"
     listing = "\n".join([*wanted, (ROOT / "constraints.txt").read_text()])

@@ -13,6 +13,7 @@ import pytest
 
 from judgeloop.launch.hf_jobs import archive
 from judgeloop.launch.hf_jobs.launcher import launch
+from judgeloop.launch.hf_jobs.requirements import extras
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import Recipe, load_recipe
 from tests.deploy.hub import READ_TOKEN, TOKEN, Hub, Repo
@@ -165,6 +166,12 @@ def test_a_job_trains_and_uploads_and_the_next_resumes_from_the_mirror_alone(use
     assert user.hub.repos[REPO].private
 
 
+def test_a_job_installs_bitsandbytes_only_if_it_is_used(user):
+    for change in ("model.quantization=nf4", "train.optimizer=adamw8bit"):
+        assert extras(load_recipe(Recipe, user.recipe, [change])) == ["train", "quantize"]
+    assert extras(load_recipe(Recipe, user.recipe)) == ["train"]
+
+
 def test_a_job_that_would_fail_is_not_submitted(user, monkeypatch):
     def refusal(*overrides, kind=InputError):
         with pytest.raises(kind) as raised:
@@ -179,6 +186,7 @@ def test_a_job_that_would_fail_is_not_submitted(user, monkeypatch):
         "hf_jobs.requirements=null": "imports iniconfig, which the job would lack",
         "hf_jobs.secrets=[UNSET]": "is not set",
         "rollout.engine=vllm": "needs a GPU",
+        "train.nodes=2": "A job is one machine",
         "rollout={engine: vllm, vllm: {command: [/opt/vllm]}}": "will have no `/opt/vllm`",
         "mirror=file:///somewhere": "does not last",
         "mirror=hf://datasets/eve/runs/a": "cannot create",
@@ -186,6 +194,9 @@ def test_a_job_that_would_fail_is_not_submitted(user, monkeypatch):
         "judge.tasks.task.parts.own.function=other": "other",
     }.items():
         assert cause in refusal(change)
+    assert "needs 5 GPUs, and the flavor a100x4 has 4" in refusal(
+        "hf_jobs.flavor=a100x4", "train.ranks_per_node=5"
+    )
     for line, cause in {"pydantic==1.10": "judgeloop needs", "-e .": "line 2: write one package"}.items():
         (user.project / "bad.txt").write_text(f"iniconfig\n{line}\n")
         assert cause in refusal(f"hf_jobs.requirements={user.project}/bad.txt")

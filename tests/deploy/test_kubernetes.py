@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-from dataclasses import astuple
 
 import pytest
 import yaml
@@ -107,7 +106,9 @@ def space(cluster):
 )
 def test_a_recipe_decides_images_and_gpus(tmp_path, overrides, expected):
     path = write_recipe(tmp_path, "a/model", judge={"tasks": {"task": VOWELS, "asked": ASKED}})
-    assert [astuple(each)[1:3] for each in workloads(load_recipe(Recipe, path, overrides))] == expected
+    assert [
+        (each.image, each.need.gpus) for each in workloads(load_recipe(Recipe, path, overrides))
+    ] == expected
 
 
 def test_a_judge_with_two_kinds_of_local_model_is_refused(tmp_path):
@@ -145,7 +146,7 @@ def test_pods_get_their_gpus_secrets_claims_and_the_overlays_settings(space, tmp
     recipe = write_recipe(
         tmp_path,
         "/models/policy",
-        rollout={"engine": "vllm", "vllm": {"args": ["--tensor-parallel-size", "2"]}},
+        rollout={"engine": "vllm", "vllm": {"tensor_parallel": 2}},
         judge={"tasks": {"task": ASKED, odd: VOWELS}},
         tracking={"wandb": {"project": "p"}},
         kubernetes={
@@ -188,6 +189,49 @@ def test_pods_get_their_gpus_secrets_claims_and_the_overlays_settings(space, tmp
     space.kubectl("scale", "deployment", "--selector=app.kubernetes.io/component=storage", "--replicas=1")
     wait_for(lambda: len(space.waiting_pods()) == 7)
     assert len(space.get("pod", "judge")) == 2
+
+
+@pytest.mark.deploy
+def test_a_learner_on_several_nodes_gets_pods_like_the_trainers_and_a_shared_volume(space, tmp_path):
+    patch = [
+        {"op": "add", "path": "/spec/template/spec/nodeSelector", "value": {"pool": "h100"}},
+        {"op": "add", "path": "/spec/template/spec/containers/0/resources/requests/cpu", "value": "31500m"},
+    ]
+    overlay = {
+        "resources": [os.path.relpath(ROOT / "deploy/kubernetes", tmp_path)],
+        "patches": [{"target": {"kind": "Job"}, "patch": json.dumps(patch)}],
+    }
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+    rollout = {"engine": "vllm", "replicas": 2, "vllm": {"tensor_parallel": 4}}
+    recipe = write_recipe(tmp_path, "a/model", rollout=rollout, kubernetes={"overlay": "."})
+    large = ["train.nodes=3", "train.ranks_per_node=8", "model.tuning=full"]
+    assert "ReadWriteMany" in space.launch(recipe, *large).stdout
+    wait_for(lambda: len(space.waiting_pods()) == 6)
+
+    def described(pod):
+        [container] = pod["spec"]["containers"]
+        [runs] = [mount for mount in container["volumeMounts"] if mount["mountPath"] == "/runs"]
+        gpus, threads = container["resources"]["limits"]["nvidia.com/gpu"], container["env"][0]["value"]
+        return container["args"][1], gpus, threads, runs.get("readOnly"), "nodeSelector" in pod["spec"]
+
+    pods = {role: space.get("pod", role) for role in ("trainer", "learner", "rollout")}
+    assert [described(pod) for some in pods.values() for pod in some] == [
+        ("trainer", "8", "4", None, True),
+        *[("learner", "8", "4", None, True)] * 2,
+        *[("rollout", "4", "1", True, False)] * 2,
+    ]
+    assert pods["trainer"][0]["spec"]["hostname"] == space.get("service", "trainer")[0]["metadata"]["name"]
+    assert pods["learner"][0]["spec"]["terminationGracePeriodSeconds"] == 600
+    assert space.variables("learner")["JUDGELOOP_TOKEN"] == space.variables("trainer")["JUDGELOOP_TOKEN"]
+    assert len(space.get("networkpolicy", "learner")) == 1
+
+    space.end_trainer(0)
+    space.job_has("complete")
+    space.launch(recipe)
+    assert (space.get(EVERYTHING, "learner"), len(space.get("secret"))) == ([], 3)
+    assert space.get("pvc")[0]["spec"]["accessModes"] == ["ReadWriteMany"]
+    space.launch(recipe, "run_dir=small")
+    assert "is ReadWriteOnce" in space.launch(recipe, "run_dir=small", *large, code=2).stderr
 
 
 @pytest.mark.deploy

@@ -160,6 +160,45 @@ def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(contro
 
 
 @deploy
+def test_a_learner_on_two_nodes_trains_through_a_time_limit_a_dead_node_and_a_cancel(controller, user):
+    (user.project / "slow").touch()
+    settings = ["train.nodes=2", "model.tuning=full", "rollout.replicas=2", "slurm.checkpoint_seconds=1800"]
+    settings += [f"slurm.{role}.options=[--nodelist=node1]" for role in ("judge", "rollout")]
+    cancel = user.launch("train.steps=100000", *settings, OMP_NUM_THREADS="1").stdout.split()[-3:]
+    assert [role for _, role, _ in controller.jobs()] == ["judge", "rollout", "rollout-2", "trainer"]
+    more_steps(user, controller)
+    first = controller.job("trainer")
+    assert "NodeList=node[1-2]" in controller.details(first)
+
+    controller.run("scontrol", "update", f"job={first}", "TimeLimit=30")
+    wait_for(lambda: controller.job("trainer") not in (None, first), PATIENCE)
+    signalled_at = read_json(user.run_dir / "summary.json")["step"]
+    more_steps(user, controller)
+
+    second = controller.job("trainer")
+    controller.run("scontrol", "update", "nodename=node2", "state=down", "reason=test")
+    wait_for(lambda: controller.job("trainer", "PENDING") == second, PATIENCE)
+    controller.run("scontrol", "update", "nodename=node2", "state=resume")
+    more_steps(user, controller)
+
+    controller.run(*cancel)
+    until_empty(controller)
+    starts = [start["from_step"] for start in read_json(user.run_dir / "manifest.json")["starts"]]
+    assert (len(starts), starts[:2]) == (3, [0, signalled_at])
+    assert user.steps() == list(range(1, len(user.steps()) + 1))
+    assert (user.run_dir / f"checkpoints/global_step_{len(user.steps())}").exists()
+    assert re.findall(r"Submitted the (\w+)", user.log("slurm")) == ["trainer"]
+
+
+@deploy
+def test_a_learner_node_that_cannot_start_does_not_leave_the_trainer_waiting(controller, user):
+    (user.project / "activate").write_text("[[ $SLURM_STEP_ID ]] && exit 1\n" + ACTIVATE)
+    user.launch("train.nodes=2", "slurm.max_restarts=1")
+    until_empty(controller)
+    assert user.log("slurm").count("other nodes have ended") == 2
+
+
+@deploy
 def test_one_allocation_in_an_image_runs_the_snapshot_of_judgeloop(controller, user, tmp_path):
     """The stand-in for Apptainer records its options, and runs the command where it is."""
     (tmp_path / "bin").mkdir()
@@ -267,7 +306,15 @@ def test_only_jobs_that_run_a_model_get_gpus(tmp_path):
         "judge-big": ("4", 4),
         "trainer": (None, 4),
     }
-    assert plan(own_vllm, "slurm.one_allocation=true") == {"trainer": ("1", 12)}
+    assert plan(own_vllm, "slurm.one_allocation=true") == {"trainer": ("3", 12)}
+    assert plan(own_vllm, "slurm={one_allocation: true, gpus: 1}") == {"trainer": ("1", 12)}
+    large = ["train.ranks_per_node=8", "rollout={engine: vllm, replicas: 2, vllm: {tensor_parallel: 4}}"]
+    assert plan(*large, "train.nodes=3", "slurm.gpus=h100") == {
+        "judge": (None, 2),
+        "rollout": ("h100:4", 16),
+        "rollout-2": ("h100:4", 16),
+        "trainer": ("h100:8", 32),
+    }
     jobs = plan_jobs(load_recipe(Recipe, tmp_path / "recipe.yaml", ["slurm.rollout.gpus=0"]))
     assert ["model.device=cuda" in job.command for job in jobs] == [False, False, True]
     for change, cause in {
@@ -279,3 +326,11 @@ def test_only_jobs_that_run_a_model_get_gpus(tmp_path):
     }.items():
         with pytest.raises(InputError, match=cause):
             plan(change)
+    for change, cause in {
+        "slurm.gpus=a100:4": "trainer job needs 8 GPUs on a node",
+        "slurm={one_allocation: true, gpus: 4}": "needs 8 GPUs, and slurm.gpus has 4",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            plan(*large, change)
+    with pytest.raises(InputError, match="one_allocation is one node"):
+        plan("slurm.one_allocation=true", "train.nodes=2")

@@ -17,7 +17,7 @@ from judgeloop_common.recipe.base import RecipePath, Section
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60}
 _OWN_OPTIONS = (
     *("--array", "--chdir", "--clusters", "--dependency", "--error", "--export", "--hold", "--job-name"),
-    *("--nodes", "--ntasks", "--output", "--signal", "--wait", "--wrap"),
+    *("--nodes", "--ntasks", "--ntasks-per-node", "--output", "--signal", "--wait", "--wrap"),
 )
 
 
@@ -49,13 +49,13 @@ class SlurmResources(Section):
     """By default the cluster's own."""
     time: Duration | None = None
     """The time limit, such as 45m, 12h or 1d12h. By default the partition's."""
-    gpus: Annotated[str, Field(pattern=r"^([\w.-]+:)?\d+$")] | None = None
-    """A number, or a type and a number such as a100:2. By default 1 for a job that runs a model, unless
-    that model's `device` is cpu."""
+    gpus: Annotated[str, Field(pattern=r"^(([\w.-]+:)?\d+|[A-Za-z][\w.-]*)$")] | None = None
+    """On each node: a number, a type such as a100, or both, as in a100:2. The number is by default one for
+    each of the learner's ranks or of vLLM's workers, and none where the model's `device` is cpu."""
     cpus: PositiveInt | None = None
-    """Cores. By default 4 for each service that runs a model, and 2 for any other."""
+    """Cores on each node. By default 4 for each process that runs a model, and 2 in a job without one."""
     memory: Annotated[str, Field(pattern=r"^\d+[MGT]$")] | None = None
-    """Such as 64G. By default the cluster's own."""
+    """On each node, such as 64G. By default the cluster's own."""
     options: list[Annotated[str, AfterValidator(_sbatch_option)]] = []
     """More options for sbatch, such as [--account=lab, --qos=high]. A job's own follow those of `slurm`."""
 
@@ -70,9 +70,10 @@ class SlurmConfig(SlurmResources):
     one_allocation: bool = False
     """Run all services in one job, on one node. Otherwise each has a job of its own."""
     trainer: SlurmResources = SlurmResources()
-    """The trainer's job. Here and in the next three, a key that is left out is taken from `slurm`."""
+    """The trainer's job, which has `train.nodes` nodes. Here and in the next three, a key that is left out
+    is taken from `slurm`."""
     rollout: SlurmResources = SlurmResources()
-    """The rollout service's job."""
+    """The job of each rollout replica."""
     judge: SlurmResources = SlurmResources()
     """The judge's job."""
     judges: dict[str, SlurmResources] = {}

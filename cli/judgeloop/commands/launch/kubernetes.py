@@ -33,10 +33,11 @@ def kubernetes(
     kubectl = Kubectl(loaded.kubernetes.namespace)
     submit(run, kubectl)
     print(f"Launched {run.name}.")
-    for workload in run.workloads:
-        print(
-            f"  {workload.service}{workload.suffix}: image judgeloop-{workload.image}, GPUs: {workload.gpus}"
-        )
+    for each in run.workloads:
+        pods = f"{each.pods} x image judgeloop-{each.image}"
+        print(f"  {each.service}{each.suffix}: {pods}, GPUs: {each.need.gpus}")
+    claim = run.claim["spec"]
+    print(f"  volume: {claim['resources']['requests']['storage']}, {claim['accessModes'][0]}")
     print(f"Follow it: {kubectl} logs --follow --pod-running-timeout=1h job/{run.name}-trainer")
     print(f"Stop it:   {kubectl} delete --cascade=foreground job {run.name}-trainer")
 

@@ -19,6 +19,7 @@ from judgeloop.launch.hf_jobs.archive import job_bundle, write_archive
 from judgeloop.launch.hf_jobs.requirements import extras, user_requirements
 from judgeloop.launch.own_build import wheel_name
 from judgeloop.launch.variables import needed_variables
+from judgeloop.needs import require_gpus
 from judgeloop.preflight import Report, check_recipe
 from judgeloop.preflight.machine import vllm_launches
 from judgeloop.preflight.mirror import describe_mirror
@@ -40,6 +41,8 @@ def launch(recipe: Recipe, *, dry_run: bool) -> None:
         raise InputError("A job needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
     if (recipe.mirror or "").startswith("file://"):
         raise InputError("A job's disk does not last. Set mirror to a remote store, or to null for the Hub.")
+    if recipe.train.nodes > 1:
+        raise InputError("A job is one machine. Set train.nodes to 1, and use train.ranks_per_node.")
     api, name, requirements = HfApi(), run_name(recipe), user_requirements(recipe)
     with _asking_the_hub():
         owner = recipe.hf_jobs.namespace or api.whoami()["name"]
@@ -105,6 +108,8 @@ def _describe_hardware(api: HfApi, recipe: Recipe) -> tuple[str, bool]:
         raise InputError(f"Set hf_jobs.flavor to one of: {', '.join(offers)}.")
     if vllm_launches(recipe) and not offer.accelerator:
         raise InputError(f"vLLM needs a GPU, and {offer.name} has none. Set another hf_jobs.flavor.")
+    if offer.accelerator:
+        require_gpus(recipe, int(offer.accelerator.quantity), f"the flavor {offer.name}")
     most = offer.unit_cost_usd * duration_seconds(config.timeout) / 60
     price = f", which would cost {most:,.2f} USD" if offer.unit_label == "minute" else ""
     return f"{offer.name} for up to {config.timeout}{price}", bool(offer.accelerator)

@@ -19,6 +19,7 @@ def extras(recipe: Recipe) -> list[str]:
     wanted = {
         "train": True,
         "vllm": any(launch.command[0] == "vllm" for launch in vllm_launches(recipe).values()),
+        "quantize": recipe.model.quantization or recipe.train.optimizer == "adamw8bit",
         "azure": any(isinstance(b, OpenAIBackend) and b.auth == "entra" for b in recipe.judge.backends),
         "agents": "mcp" in {str(environment.kind) for environment in recipe.environments.values()},
         "tracking": recipe.tracking.tensorboard or recipe.tracking.wandb,

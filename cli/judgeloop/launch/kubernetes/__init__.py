@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from judgeloop.launch.kubernetes.kubectl import Kubectl, Object
-from judgeloop.launch.kubernetes.objects import Run, component
+from judgeloop.launch.kubernetes.objects import SHARED, Run, component
 from judgeloop_common.errors import InputError, JudgeloopError
 from judgeloop_common.recipe import Recipe
 
@@ -37,7 +37,8 @@ def submit(run: Run, kubectl: Kubectl) -> None:
     owned = [item for item in [*run.secrets, *run.objects] if item is not job and item not in storage]
     name = job["metadata"]["name"]
 
-    if earlier := kubectl.get_job(name):
+    _keep_access_modes(run, kubectl)
+    if earlier := kubectl.get("job", name):
         if not _has_ended(earlier):
             raise InputError(
                 f"The run is in progress. `{kubectl} delete --cascade=foreground job {name}` ends it "
@@ -64,6 +65,18 @@ def submit(run: Run, kubectl: Kubectl) -> None:
         with suppress(JudgeloopError):
             kubectl.delete_job(name)
         raise
+
+
+def _keep_access_modes(run: Run, kubectl: Kubectl) -> None:
+    """Those of a claim that exists cannot change."""
+    if existing := kubectl.get("persistentvolumeclaim", run.name):
+        modes = existing["spec"]["accessModes"]
+        if SHARED in run.claim["spec"]["accessModes"] and SHARED not in modes:
+            raise InputError(
+                f"Several pods must now mount the run's volume, but the claim {run.name} is {modes[0]}. "
+                "Set another run_dir. With a `mirror`, the run resumes there."
+            )
+        run.claim["spec"]["accessModes"] = modes
 
 
 def _has_ended(job: Object) -> bool:

@@ -26,10 +26,10 @@ class Kubectl:
     def kustomize(self, folder: Path) -> str:
         return self._run(f"build {folder}", "kustomize", str(folder))
 
-    def get_job(self, name: str) -> Object | None:
-        found = self._run("look for the run", "get", "job", name, "--ignore-not-found", "--output=yaml")
-        job: Object | None = yaml.safe_load(found)
-        return job
+    def get(self, kind: str, name: str) -> Object | None:
+        found = self._run("look for the run", "get", kind, name, "--ignore-not-found", "--output=yaml")
+        item: Object | None = yaml.safe_load(found)
+        return item
 
     def delete_job(self, name: str) -> None:
         """Returns when all that the Job owned has gone too."""

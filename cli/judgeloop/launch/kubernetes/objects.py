@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import math
 
 import yaml
 
@@ -12,9 +13,10 @@ from judgeloop.launch.kubernetes.workloads import Workload, workloads
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 
+SHARED = "ReadWriteMany"
 _PLACEHOLDER = "judgeloop-run"
 _COMPONENT, _INSTANCE = "app.kubernetes.io/component", "app.kubernetes.io/instance"
-_SERVICES = ("judge", "rollout", "trainer")
+_SERVICES = ("judge", "rollout", "trainer", "learner")
 
 
 def component(item: Object) -> str | None:
@@ -39,11 +41,17 @@ class Run:
         base = yaml.safe_load_all(manifests.replace(_PLACEHOLDER, self.name))
         self.objects: list[Object] = [item for item in base if component(item) not in unwanted]
 
-        self._files = project.project_files(
-            recipe, {service: f"{self.name}-{service}" for service in services}
-        )
+        hosts = {service: f"{self.name}-{service}" for service in services - {"learner"}}
+        self._files = project.project_files(recipe, hosts)
         self._keys = {path: f"file-{number}" for number, path in enumerate(self._files) if number}
-        templates = {service: self._take(service) for service in services}
+        templates = {service: self._take(service) for service in hosts}
+        templates["learner"] = self._learners(templates["trainer"])
+        sends_weights = recipe.model.tuning == "full" and "rollout" in services
+        if sends_weights:
+            _mount_claim(templates["rollout"], "runs", self.name, "/runs")
+        self.claim = self._find(self.name, "PersistentVolumeClaim")
+        if sends_weights or "learner" in services:
+            self.claim["spec"]["accessModes"] = [SHARED]
         reader = self._take("files")
         _container(reader)["image"] = self._image(self.workloads[0])
         filled = [self._fill(copy.deepcopy(templates[each.service]), each) for each in self.workloads]
@@ -55,23 +63,49 @@ class Run:
         ]
 
     def _take(self, suffix: str) -> Object:
-        name = f"{self.name}-{suffix}"
+        item = self._find(f"{self.name}-{suffix}", "Deployment", "Job")
+        self.objects.remove(item)
+        return item
+
+    def _find(self, name: str, *kinds: str) -> Object:
         for item in self.objects:
-            if item["kind"] in ("Deployment", "Job") and item["metadata"]["name"] == name:
-                self.objects.remove(item)
+            if item["kind"] in kinds and item["metadata"]["name"] == name:
                 return item
         raise InputError(
-            f"{self._config.overlay} has no {_PLACEHOLDER}-{suffix}. "
+            f"{self._config.overlay} has no {name.replace(self.name, _PLACEHOLDER)}. "
             "An overlay must build on deploy/kubernetes, and keep its names."
         )
+
+    def _learners(self, trainer: Object) -> Object:
+        """Copies of the trainer's pod, so that an overlay's changes to it reach all the learner's nodes."""
+        pod = copy.deepcopy(trainer["spec"]["template"])
+        labels = pod["metadata"]["labels"] = pod["metadata"]["labels"] | {_COMPONENT: "learner"}
+        for key in ("hostname", "restartPolicy"):
+            pod["spec"].pop(key, None)
+        deployment = {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": f"{self.name}-learner", "labels": dict(labels)},
+            "spec": {"replicas": 1, "selector": {"matchLabels": dict(labels)}, "template": pod},
+        }
+        container = _container(deployment)
+        container["args"] = ["learner" if word == "trainer" else word for word in container["args"]]
+        container["envFrom"][0] = {"secretRef": {"name": f"{self.name}-learner"}}
+        for key in ("ports", "startupProbe", "readinessProbe", "livenessProbe"):  # it serves nothing
+            container.pop(key, None)
+        return deployment
 
     def _fill(self, item: Object, workload: Workload) -> Object:
         pod, container = item["spec"]["template"], _container(item)
         container["image"] = self._image(workload)
         # Kubernetes would expand a $(NAME) in a task's name.
         container["args"] += [f"--task={task.replace('$', '$$')}" for task in workload.tasks]
-        if workload.gpus:
-            container["resources"].setdefault("limits", {}).setdefault("nvidia.com/gpu", workload.gpus)
+        if workload.pods > 1:
+            item["spec"]["replicas"] = workload.pods
+        if gpus := workload.need.gpus:
+            container["resources"].setdefault("limits", {}).setdefault("nvidia.com/gpu", gpus)
+        if workload.need.processes > 1:
+            _share_cores(container, workload.need.processes)
         if workload.service == "judge":  # so that no judge's selector matches another's pods
             item["metadata"]["name"] += workload.suffix
             for labels in (item["spec"]["selector"]["matchLabels"], pod["metadata"]["labels"]):
@@ -81,9 +115,7 @@ class Run:
             mount = {"name": "project", "mountPath": f"/project/{path}", "subPath": key, "readOnly": True}
             container["volumeMounts"].append(mount)
         for number, (claim, folder) in enumerate(self._config.claims.items(), 1):
-            source = {"claimName": claim, "readOnly": True}
-            pod["spec"]["volumes"].append({"name": f"claim-{number}", "persistentVolumeClaim": source})
-            container["volumeMounts"].append({"name": f"claim-{number}", "mountPath": str(folder)})
+            _mount_claim(item, f"claim-{number}", claim, str(folder))
         return item
 
     def _image(self, workload: Workload) -> str:
@@ -97,6 +129,24 @@ class Run:
     def _new(self, kind: str, suffix: str = "") -> Object:
         metadata = {"name": self.name + suffix, "labels": {_INSTANCE: self.name}}
         return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "immutable": True}
+
+
+def _mount_claim(item: Object, name: str, claim: str, folder: str) -> None:
+    source = {"claimName": claim, "readOnly": True}
+    item["spec"]["template"]["spec"]["volumes"].append({"name": name, "persistentVolumeClaim": source})
+    _container(item)["volumeMounts"].append({"name": name, "mountPath": folder, "readOnly": True})
+
+
+def _share_cores(container: Object, processes: int) -> None:
+    """The manifests give a process a thread for each core that its pod asks for. Several must share those."""
+    requests = container["resources"].setdefault("requests", {})
+    asked = str(requests.get("cpu", 0))
+    cores = math.ceil(float(asked.removesuffix("m")) / (1000 if asked.endswith("m") else 1))
+    if cores < processes:
+        requests["cpu"] = str(processes)
+    for variable in container["env"]:
+        if variable["name"] == "OMP_NUM_THREADS" and variable.pop("valueFrom", None):
+            variable["value"] = str(max(cores // processes, 1))
 
 
 def _container(item: Object) -> Object:

@@ -52,7 +52,7 @@ def variables(recipe: Recipe) -> dict[str, dict[str, str]]:
                 f"kubernetes.secrets names {name}, which is not set. Export it, or use --env-file."
             )
         common[name] = os.environ[name]
-    given = {service: dict(common) for service in DEFAULT_HTTP_PORTS}
+    given = {service: dict(common) for service in (*DEFAULT_HTTP_PORTS, "learner")}
     judge_elsewhere = recipe.model_copy(
         update={"judge": recipe.judge.model_copy(update={"url": "elsewhere"})}
     )

@@ -1,17 +1,14 @@
 """Which pods a recipe needs, and the image and GPUs of each."""
 
-import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from judgeloop.needs import Need, judge_need, rollout_need, trainer_need
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.judge import JudgeConfig
-from judgeloop_common.recipe.vllm import VllmLaunch
 from judgeloop_judge.catalog import narrowed, served_tasks
 
-_PARALLEL = re.compile(r"(?:^| )(?:--(?:tensor|pipeline|data)[-_]parallel[-_]size|-[tpd]p)[ =](\d+)")
 _TORCH_WITH_CUDA = "trainer-cuda"  # it can run any service
 
 
@@ -19,7 +16,9 @@ _TORCH_WITH_CUDA = "trainer-cuda"  # it can run any service
 class Workload:
     service: str
     image: str
-    gpus: int = 0
+    need: Need
+    """Of each pod."""
+    pods: int = 1
     tasks: tuple[str, ...] = ()
     """Of a judge that serves only some."""
     suffix: str = ""
@@ -27,13 +26,15 @@ class Workload:
 
 
 def workloads(recipe: Recipe) -> list[Workload]:
-    found = [_on_torch("trainer", recipe.model.device)]
+    need = trainer_need(recipe)
+    found = [Workload("trainer", _TORCH_WITH_CUDA if need.gpus else "trainer", need)]
+    if recipe.train.nodes > 1:
+        found.append(replace(found[0], service="learner", pods=recipe.train.nodes - 1))
     if not recipe.rollout_addresses:
-        if recipe.rollout.engine == "embedded":
-            found.append(_on_torch("rollout", recipe.model.device))
-        else:
-            vllm = recipe.rollout.vllm
-            found.append(Workload("rollout", "rollout-vllm", 0 if vllm.url else _vllm_gpus(vllm)))
+        need = rollout_need(recipe)
+        embedded = _TORCH_WITH_CUDA if need.gpus else "rollout"
+        image = "rollout-vllm" if recipe.rollout.engine == "vllm" else embedded
+        found.append(Workload("rollout", image, need, recipe.rollout.replicas))
     return found if recipe.judge_addresses else found + _judges(recipe)
 
 
@@ -50,23 +51,12 @@ def _judges(recipe: Recipe) -> list[Workload]:
 
 
 def _judge(config: JudgeConfig, tasks: tuple[str, ...] = (), suffix: str = "") -> Workload:
-    servers = [backend.vllm for backend in config.backends if isinstance(backend, VllmBackend)]
-    devices = {backend.device for backend in config.backends if isinstance(backend, EmbeddedBackend)}
-    if servers and devices:
+    kinds, need = set(config.local_models), judge_need(config)
+    if len(kinds) > 1:
         raise InputError(
             "No image has both vLLM and the embedded judge. "
             "Keep their tasks apart, by listing those of one kind in kubernetes.judges."
         )
-    if servers:
-        return Workload("judge", "judge-vllm", max(map(_vllm_gpus, servers)), tasks, suffix)
-    if devices - {"cpu"}:
-        return Workload("judge", _TORCH_WITH_CUDA, 1, tasks, suffix)
-    return Workload("judge", "judge-embedded" if devices else "judge", 0, tasks, suffix)
-
-
-def _on_torch(service: str, device: str) -> Workload:
-    return Workload(service, service) if device == "cpu" else Workload(service, _TORCH_WITH_CUDA, 1)
-
-
-def _vllm_gpus(launch: VllmLaunch) -> int:
-    return math.prod(map(int, _PARALLEL.findall(" ".join(launch.args))))
+    image = f"judge-{kinds.pop()}" if kinds else "judge"
+    on_cuda = image == "judge-embedded" and need.gpus
+    return Workload("judge", _TORCH_WITH_CUDA if on_cuda else image, need, tasks=tasks, suffix=suffix)

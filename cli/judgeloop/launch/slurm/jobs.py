@@ -3,13 +3,22 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from judgeloop.launch.bundle import cuda_overrides
+from judgeloop.needs import (
+    Need,
+    judge_need,
+    local_needs,
+    replica_names,
+    require_gpus,
+    rollout_need,
+    trainer_need,
+)
+from judgeloop.supervisor import free_ports
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.clusters import SlurmResources, duration_seconds
-from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_judge.catalog import narrowed, served_tasks
 
 TRAINER = "trainer"
@@ -23,72 +32,104 @@ class Job:
     command: list[str]
     """judgeloop's arguments, run in the launch's folder."""
     resources: SlurmResources
+    """Of each node."""
+    need: Need
+    nodes: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return int((self.resources.gpus or "0").rpartition(":")[2])
+
+    @property
+    def threads(self) -> int:
+        """Of each process that runs a model."""
+        return max((self.resources.cpus or 1) // max(self.need.processes, 1), 1)
 
 
 def plan_jobs(recipe: Recipe) -> list[Job]:
     """The services, and last the trainer."""
-    slurm, on_gpu = recipe.slurm, recipe.model.device != "cpu"
-    services = [] if recipe.judge_addresses else _judges(recipe)
-    if not recipe.rollout_addresses:
-        engine = [] if recipe.rollout.vllm.url else [on_gpu or recipe.rollout.engine == "vllm"]
-        resources = _resources([slurm, slurm.rollout], engine)
-        services.append(Job("rollout", ["serve", "rollout", "recipe.yaml"], resources))
-    trainer = Job(TRAINER, ["serve", "trainer", "recipe.yaml"], _resources([slurm, slurm.trainer], [on_gpu]))
-    limit = trainer.resources.time
+    slurm = recipe.slurm
+    jobs = [_whole_run(recipe)] if slurm.one_allocation else _services(recipe)
+    limit = jobs[-1].resources.time
     if limit and duration_seconds(limit) <= slurm.checkpoint_seconds + _SIGNAL_SLACK_SECONDS:
         raise InputError(
             f"With a time of {limit} the trainer would be told to save as soon as it starts. "
             "Raise slurm.time, or lower slurm.checkpoint_seconds."
         )
-    if not slurm.one_allocation:
-        return [_on_its_gpu(job, recipe) for job in (*services, trainer)]
-    parts = [job.resources for job in (*services, trainer)]
-    gpus = next(
-        (gpus for gpus in (slurm.gpus, *(part.gpus for part in parts)) if gpus not in (None, "0")), None
-    )
-    together = {"gpus": gpus, "cpus": slurm.cpus or sum(part.cpus or 0 for part in parts)}
-    whole = Job(TRAINER, ["run", "recipe.yaml"], trainer.resources.model_copy(update=together))
-    return [_on_its_gpu(whole, recipe)]
+    on_cuda = cuda_overrides(recipe)
+    return [replace(job, command=[*job.command, *on_cuda]) if job.gpus else job for job in jobs]
 
 
-def _on_its_gpu(job: Job, recipe: Recipe) -> Job:
-    overrides = cuda_overrides(recipe) if job.resources.gpus else ()
-    return replace(job, command=[*job.command, *overrides])
+def _whole_run(recipe: Recipe) -> Job:
+    if recipe.train.nodes > 1:
+        raise InputError("slurm.one_allocation is one node. Remove it, or set train.nodes to 1.")
+    needs = local_needs(recipe).values()
+    together = Need(sum(need.processes for need in needs), sum(need.gpus for need in needs))
+    own = SlurmResources(gpus=recipe.slurm.gpus, cpus=recipe.slurm.cpus or sum(map(_cpus, needs)))
+    job = Job(TRAINER, ["run", "recipe.yaml"], _resources([recipe.slurm, own], together), together)
+    if job.gpus:
+        require_gpus(recipe, job.gpus, "slurm.gpus")
+    return job
+
+
+def _services(recipe: Recipe) -> list[Job]:
+    slurm = recipe.slurm
+    jobs = [] if recipe.judge_addresses else _judges(recipe)
+    if not recipe.rollout_addresses:
+        roles = replica_names("rollout", recipe.rollout.replicas)
+        ports = free_ports("rollout") if len(roles) > 1 else []  # two of them may land on one node
+        jobs += [
+            _job(role, ["rollout", *ports], [slurm, slurm.rollout], rollout_need(recipe)) for role in roles
+        ]
+    trainer = _job(TRAINER, ["trainer"], [slurm, slurm.trainer], trainer_need(recipe))
+    return [*jobs, replace(trainer, nodes=recipe.train.nodes)]
 
 
 def _judges(recipe: Recipe) -> list[Job]:
-    slurm, command = recipe.slurm, ["serve", "judge", "recipe.yaml"]
+    slurm = recipe.slurm
     if not slurm.judges:
-        return [Job("judge", command, _resources([slurm, slurm.judge], _models(recipe.judge)))]
+        return [_job("judge", ["judge"], [slurm, slurm.judge], judge_need(recipe.judge))]
     groups = {
         "judge": ([task for task in served_tasks(recipe.judge) if task not in slurm.judges], slurm.judge)
     }
     for task, own in slurm.judges.items():
         role = "judge-" + re.sub(r"[^A-Za-z0-9_]+", "-", task)
         groups[f"{role}-{len(groups)}" if role in groups else role] = ([task], own)
-    command += ["judge.http_port=0", "judge.grpc_port=0"]  # two of them may land on one node
     return [
-        Job(
+        _job(
             role,
-            [*command, *(f"--task={task}" for task in tasks)],
-            _resources([slurm, slurm.judge, own], _models(narrowed(recipe.judge, tasks))),
+            ["judge", *free_ports("judge"), *(f"--task={task}" for task in tasks)],
+            [slurm, slurm.judge, own],
+            judge_need(narrowed(recipe.judge, tasks)),
         )
         for role, (tasks, own) in groups.items()
         if tasks
     ]
 
 
-def _models(judge: JudgeConfig) -> list[bool]:
-    local = [backend for backend in judge.backends if isinstance(backend, EmbeddedBackend | VllmBackend)]
-    return [isinstance(backend, VllmBackend) or backend.device != "cpu" for backend in local]
+def _job(role: str, serving: list[str], layers: Sequence[SlurmResources], need: Need) -> Job:
+    service, *arguments = serving
+    job = Job(role, ["serve", service, "recipe.yaml", *arguments], _resources(layers, need), need)
+    if 0 < job.gpus < need.gpus:
+        raise InputError(
+            f"The {role} job needs {need.gpus} GPUs on a node, and `slurm` gives it {job.resources.gpus}. "
+            "Leave the number out of `gpus`, and it follows the recipe."
+        )
+    return job
 
 
-def _resources(layers: Sequence[SlurmResources], models: list[bool]) -> SlurmResources:
-    """Later layers win. `models` says, for each that the job runs, whether it wants a GPU."""
-    merged = {"gpus": "1" if any(models) else None, "cpus": 4 if models else 2}
+def _resources(layers: Sequence[SlurmResources], need: Need) -> SlurmResources:
+    """Later layers win. The first is for all jobs, so its GPUs are only for one that needs any."""
+    merged: dict[str, Any] = {"cpus": _cpus(need)}
     for depth, layer in enumerate(layers):
-        keys = set(SlurmResources.model_fields) - (set() if depth or any(models) else {"gpus"})
+        keys = set(SlurmResources.model_fields) - (set() if depth or need.gpus else {"gpus"})
         merged |= layer.model_dump(include=keys, exclude_none=True)
     options = list(dict.fromkeys(option for layer in layers for option in layer.options))
-    gpus = None if merged["gpus"] == "0" else merged["gpus"]
-    return SlurmResources.model_validate(merged | {"options": options, "gpus": gpus})
+    gpus = merged.get("gpus", str(need.gpus))
+    if not gpus.rpartition(":")[2].isdecimal():  # only a type
+        gpus += f":{need.gpus or 1}"
+    return SlurmResources.model_validate(merged | {"options": options, "gpus": None if gpus == "0" else gpus})
+
+
+def _cpus(need: Need) -> int:
+    return 4 * need.processes or 2

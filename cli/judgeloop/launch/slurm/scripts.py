@@ -55,8 +55,8 @@ class Scripts:
             "partition": asked.partition or os.environ.get("SBATCH_PARTITION"),
             **{key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("account", "qos", "constraint")},
             "time": asked.time and duration_seconds(asked.time) // 60,
-            "nodes": 1,
-            "ntasks": 1,
+            "nodes": job.nodes,
+            "ntasks-per-node": 1,
             "cpus-per-task": asked.cpus,
             "mem": asked.memory,
             "gres": asked.gpus and f"gpu:{asked.gpus}",
@@ -97,7 +97,7 @@ class Scripts:
         if not (self.recipe.mirror or "").startswith("hf://"):
             yield "HF_HUB_OFFLINE=1"
         if not self.recipe.slurm.one_allocation:  # where `run` shares the cores out
-            yield f'"OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{job.resources.cpus}}}"'
+            yield f'"OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{job.threads}}}"'
 
     def python(self, scratch: Path, recipe_folder: Path) -> str:
         slurm = self.recipe.slurm

@@ -8,11 +8,11 @@
 
 INCURABLE=2
 SOON_SECONDS=600
-child="" next_look=0 warned="" ended="" retiring=()
+child="" learners="" next_look=0 warned="" ended="" retiring=()
 # A user's preferences for these commands could hide a job.
 unset "${!SQUEUE_@}" "${!SCANCEL_@}"
 trap 'warned=1' USR1
-# A cancel, a requeue or the limit itself. Slurm sends this to every process of the job.
+# A cancel, a requeue or the limit itself. Some clusters send this to every process, some only to this one.
 trap 'ended=1' TERM
 
 say() { echo "$(date +%FT%T%z) $role job $SLURM_JOB_ID: $*" | tee -a "$events"; }
@@ -22,6 +22,19 @@ start() {
     env "${variables[@]}" bash "$folder/python.sh" -m judgeloop "$@" &
     child=$!
 }
+
+# start_learners RECIPE [KEY=VALUE...]: on the job's other nodes. Slurm ends them when this script ends.
+start_learners() {
+    local others=$((SLURM_JOB_NUM_NODES - 1))
+    ((others)) || return 0
+    srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --kill-on-bad-exit \
+        --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --label \
+        env "${variables[@]}" bash "$folder/python.sh" -m judgeloop serve learner "$@" \
+        >>"${log%/*}/learner.log" 2>&1 &
+    learners=$!
+}
+
+learners_lost() { [[ -n $learners ]] && ! kill -0 "$learners" 2>/dev/null; }
 
 running() { kill -0 "$child" 2>/dev/null; }
 
@@ -135,16 +148,17 @@ serve() {
 train() {
     local code=75 given_up=""
     # A wait in the queue is no outage, so the trainer starts only when its services have.
-    while [[ -z $ended$warned$given_up ]] && { [[ -z $child ]] || running; }; do
+    while [[ -z $ended$warned$given_up ]] && ! learners_lost && { [[ -z $child ]] || running; }; do
         if look_if_due && [[ -z $ended ]]; then
             replace_services || given_up=1
-            [[ -z $child$given_up ]] && services_run && start "$@"
+            [[ -z $child$given_up ]] && services_run && start "$@" && start_learners "${@:3}"
         fi
         nap
     done
-    if [[ -z $ended ]] && running; then
+    [[ -z $ended ]] && learners_lost && say "The learner's other nodes have ended. See learner.log."
+    if running; then
         kill -USR1 "$child"
-        if [[ -z $given_up ]]; then
+        if [[ -n $warned && -z $ended$given_up ]]; then
             say "The time limit is near, so the trainer saves."
             # Now, in case saving takes all the time that is left.
             replace_expiring_services
