@@ -29,6 +29,12 @@ EnvFiles = Annotated[
 Announce = Annotated[Path | None, typer.Option(help="Write the service's addresses to this JSON file.")]
 
 
+def split_paths(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The paths and the overrides. A path that exists may have an equals sign in it."""
+    paths = [argument for argument in arguments if "=" not in argument or Path(argument).exists()]
+    return paths, [argument for argument in arguments if argument not in paths]
+
+
 def split_recipe(arguments: list[str] | None) -> tuple[Path | None, list[str]]:
     """The recipe, if the first argument is one, and the overrides."""
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):

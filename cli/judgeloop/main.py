@@ -1,11 +1,26 @@
-"""The entry point: finds the commands, and turns errors into one message and an exit code."""
+"""The entry point: lists the commands, and turns errors into one message and an exit code."""
 
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from judgeloop import commands
+from judgeloop.commands import (
+    audit,
+    check,
+    compare,
+    control,
+    evaluate,
+    infer,
+    launch,
+    merge,
+    prepare,
+    report,
+    run,
+    serve,
+)
 from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError
 from judgeloop_common.logs import configure_logs
 
@@ -17,6 +32,18 @@ _QUIET_LIBRARIES = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"judgeloop {version('judgeloop')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Train language models by reinforcement learning against another model's judgement.",
@@ -24,8 +51,23 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    app.callback()(lambda: None)
-    commands.register_modules(commands.__name__, app)
+    app.callback()(_options)
+    # In the order of --help.
+    for module in (
+        run,
+        serve,
+        launch,
+        check,
+        audit,
+        prepare,
+        control,
+        report,
+        infer,
+        evaluate,
+        compare,
+        merge,
+    ):
+        module.register(app)
     return app
 
 

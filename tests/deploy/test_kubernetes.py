@@ -266,7 +266,7 @@ def test_bad_input_is_refused_and_starts_nothing(space, tmp_path):
     for override, message in {
         "kubernetes.registry=null": "Set kubernetes.registry",
         f"data.val={tmp_path}/large.jsonl": "large.jsonl. Put data",
-        "kubernetes.secrets=[NOT_SET]": "NOT_SET, which is not set",
+        "kubernetes.secrets=[NOT_SET]": "Variable 1 of kubernetes.secrets is not set",
         "kubernetes.judges=[nope]": "no task `nope`",
         "kubernetes.namespace=nowhere": '"nowhere" not found',
         f"kubernetes.overlay={tmp_path}": "must build on deploy/kubernetes",

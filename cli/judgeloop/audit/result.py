@@ -11,8 +11,6 @@ from judgeloop.audit.comparison import compare
 from judgeloop.audit.findings import Limits
 from judgeloop.audit.probes import Probe
 
-VERSION = 1
-
 
 @dataclass(frozen=True)
 class Expense:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from judgeloop.arguments import EnvFiles
+from judgeloop.arguments import EnvFiles, split_paths
 from judgeloop_common.errors import InputError, JudgeloopError
 from judgeloop_common.recipe import JudgeRecipe, Recipe, load_recipe
 
@@ -21,8 +21,7 @@ def check(
     env_file: EnvFiles = None,
 ) -> None:
     """Try everything that can fail before any GPU time, and say what the run will take."""
-    paths = [argument for argument in arguments if "=" not in argument or Path(argument).is_file()]
-    overrides = [argument for argument in arguments if argument not in paths]
+    paths, overrides = split_paths(arguments)
     if not paths:
         raise InputError("Name a recipe: judgeloop check RECIPE.")
     recipes = {path: _load(Path(path), overrides) for path in paths}

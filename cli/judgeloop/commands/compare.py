@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def compare(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="SCORES...|RUN...", help="Files from `eval`, baseline first; or run folders."),
+        typer.Argument(
+            metavar="SCORES...|RUN_DIR...", help="Files from `eval`, baseline first; or run folders."
+        ),
     ],
     step: Annotated[int, typer.Option(min=1, help="The step at which runs are ranked.")] = 20,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
@@ -38,7 +40,7 @@ def compare(
     else:
         results = models = compare_models(paths)
         lines = _model_lines(models)
-    document = {"version": 1, "results": [asdict(result) for result in results]}
+    document = {"format": "judgeloop.comparison", "format_version": 1, "results": [*map(asdict, results)]}
     print(json.dumps(document, indent=2) if as_json else "\n".join(lines))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from judgeloop.arguments import EnvFiles, RecipeFile
+from judgeloop.arguments import EnvFiles, RecipeFile, split_paths
 from judgeloop.supervisor import with_own_service
 from judgeloop_common.errors import InputError, UnavailableError, require_extra
 from judgeloop_common.recipe import JudgeRecipe, load_recipe
@@ -23,12 +23,10 @@ def evaluate(
     env_file: EnvFiles = None,
 ) -> None:
     """Judge the answers in NAME.jsonl into NAME.scores.jsonl. Running the same command again resumes."""
-    paths = [argument for argument in arguments if "=" not in argument or Path(argument).is_file()]
+    paths, overrides = split_paths(arguments)
     if not paths:
         raise InputError("Name the files that `infer` wrote: judgeloop eval RECIPE OUTPUTS.")
-    recipe = load_recipe(
-        JudgeRecipe, recipe_file, [argument for argument in arguments if argument not in paths]
-    )
+    recipe = load_recipe(JudgeRecipe, recipe_file, overrides)
     require_extra("train", "numpy", "`eval`")
     from judgeloop_client.judge_pool import JudgePool
     from judgeloop_trainer.coordinator.scoring import Scorer

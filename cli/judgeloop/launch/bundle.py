@@ -36,6 +36,13 @@ def cuda_overrides(recipe: Recipe) -> list[str]:
     return overrides
 
 
+def detached(recipe: Recipe, run_dir: Path) -> Recipe:
+    """The recipe to check here, for a run that gets a folder and a token of its own elsewhere."""
+    listeners = {name: getattr(recipe, name) for name in ("judge", "rollout", "trainer")}
+    closed = {name: each.model_copy(update={"host": "127.0.0.1"}) for name, each in listeners.items()}
+    return recipe.model_copy(update={"run_dir": run_dir, **closed})
+
+
 class Bundle:
     """`settings` is the recipe, to be saved at the top of a folder that has `files` under their names.
 

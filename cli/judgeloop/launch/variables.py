@@ -3,6 +3,7 @@
 import os
 
 from judgeloop_common.auth import TOKEN_VARIABLE
+from judgeloop_common.errors import InputError
 from judgeloop_common.logs import LEVEL_VARIABLE
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
@@ -31,6 +32,14 @@ def needed_variables(recipe: Recipe) -> dict[str, str]:
     if (recipe.mirror or "").startswith("s3"):
         names |= _starting_with("AWS_", "FSSPEC_S3") - {"AWS_PROFILE"}
     return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)}
+
+
+def named_variables(key: str, names: list[str]) -> dict[str, str]:
+    """Those that the recipe lists under `key`."""
+    for number, name in enumerate(names, 1):
+        if not os.environ.get(name):  # which is not shown, in case it is the secret itself
+            raise InputError(f"Variable {number} of {key} is not set. Set it, or use --env-file.")
+    return {name: os.environ[name] for name in names}
 
 
 def _of_backend(backend: OpenAIBackend) -> set[str]:

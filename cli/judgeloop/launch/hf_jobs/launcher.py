@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +12,12 @@ from urllib.parse import urlsplit
 import yaml
 from huggingface_hub import HfApi, get_token, hf_hub_url
 
-from judgeloop.launch.bundle import cuda_overrides, run_name
+from judgeloop.launch.bundle import cuda_overrides, detached, run_name
 from judgeloop.launch.hf_jobs import bootstrap
 from judgeloop.launch.hf_jobs.archive import job_bundle, write_archive
 from judgeloop.launch.hf_jobs.requirements import extras, user_requirements
 from judgeloop.launch.own_build import wheel_name
-from judgeloop.launch.variables import needed_variables
+from judgeloop.launch.variables import named_variables, needed_variables
 from judgeloop.needs import require_gpus
 from judgeloop.preflight import Report, check_recipe
 from judgeloop.preflight.machine import vllm_launches
@@ -50,7 +49,8 @@ def launch(recipe: Recipe, *, dry_run: bool) -> None:
         recipe = recipe.model_copy(update={"mirror": recipe.mirror or f"{HUB_PREFIX}{repo}/runs/{name}"})
         hardware, has_gpu = _describe_hardware(api, recipe)
         _require_free_and_private(api, recipe, owner, repo)
-    bundle, secrets = job_bundle(recipe), _secrets(recipe) | {"HF_TOKEN": token}
+    bundle, named = job_bundle(recipe), named_variables("hf_jobs.secrets", recipe.hf_jobs.secrets)
+    secrets = needed_variables(recipe) | named | {"HF_TOKEN": token}
     with tempfile.TemporaryDirectory() as folder:
         report, archive = _check(recipe, Path(folder)), Path(folder, "job.tar.gz")
         sha256 = write_archive(archive, bundle, requirements)
@@ -118,15 +118,11 @@ def _describe_hardware(api: HfApi, recipe: Recipe) -> tuple[str, bool]:
 def _check(recipe: Recipe, empty: Path) -> Report:
     """As the job will see the run: only through its mirror."""
     assert recipe.mirror
-    there: dict[str, Any] = {"run_dir": empty / "run"}
-    for service in ("judge", "rollout", "trainer"):
-        there[service] = getattr(recipe, service).model_copy(update={"host": "127.0.0.1"})
+    there = detached(recipe, empty / "run")
     # The mirror knows a carried model by its path in the job, which would read as a change.
     carried = bool(recipe.model.adapter) or Path(recipe.model.name).is_absolute()
     steps = Mirror(recipe.mirror, empty / "run").preview(empty) if carried else None
-    report = check_recipe(
-        recipe.model_copy(update=there | ({"mirror": None} if carried else {})), runs_here=False
-    )
+    report = check_recipe(there.model_copy(update={"mirror": None} if carried else {}), runs_here=False)
     if carried:
         report.add("Mirror", describe_mirror(recipe.mirror, steps))
     for name, environment in recipe.environments.items():
@@ -135,13 +131,6 @@ def _check(recipe: Recipe, empty: Path) -> Report:
     for host in _local_addresses(recipe):
         report.warnings.append(f"The recipe calls {host}, which in the job is the job's own machine.")
     return report
-
-
-def _secrets(recipe: Recipe) -> dict[str, str]:
-    for number, name in enumerate(recipe.hf_jobs.secrets, 1):
-        if not os.environ.get(name):  # which is not shown, in case it is the key itself
-            raise InputError(f"Variable {number} of hf_jobs.secrets is not set. Set it, or use --env-file.")
-    return needed_variables(recipe) | {name: os.environ[name] for name in recipe.hf_jobs.secrets}
 
 
 def _local_addresses(recipe: Recipe) -> list[str]:

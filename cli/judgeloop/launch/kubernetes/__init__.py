@@ -1,85 +1,8 @@
 """A run on Kubernetes. The trainer's Job owns everything but the storage, so nothing outlasts the run.
 
+launcher    the order of it all
 workloads   which pods a recipe needs, with their images and GPUs
 project     the recipe and files that the pods read
 objects     deploy/kubernetes, filled with those
 kubectl     the calls to the cluster
 """
-
-from contextlib import suppress
-from pathlib import Path
-
-import yaml
-
-from judgeloop.launch.kubernetes.kubectl import Kubectl, Object
-from judgeloop.launch.kubernetes.objects import SHARED, Run, component
-from judgeloop_common.errors import InputError, JudgeloopError
-from judgeloop_common.recipe import Recipe
-
-_PACKAGED = Path(__file__).parents[1] / "manifests"
-
-
-def prepare(recipe: Recipe) -> Run:
-    """Everything that would be created. No cluster is asked."""
-    base = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[4] / "deploy" / "kubernetes"
-    return Run(recipe, Kubectl().kustomize(recipe.kubernetes.overlay or base))
-
-
-def describe(run: Run) -> str:
-    secrets = [f"# Secret {s['metadata']['name']}: {', '.join(s['stringData'])}\n" for s in run.secrets]
-    return "".join(secrets) + yaml.safe_dump_all(run.objects, sort_keys=False, allow_unicode=True)
-
-
-def submit(run: Run, kubectl: Kubectl) -> None:
-    """Start the run, or resume one that has ended."""
-    [job] = [item for item in run.objects if item["kind"] == "Job"]
-    storage = [item for item in run.objects if component(item) == "storage"]
-    owned = [item for item in [*run.secrets, *run.objects] if item is not job and item not in storage]
-    name = job["metadata"]["name"]
-
-    _keep_access_modes(run, kubectl)
-    if earlier := kubectl.get("job", name):
-        if not _has_ended(earlier):
-            raise InputError(
-                f"The run is in progress. `{kubectl} delete --cascade=foreground job {name}` ends it "
-                "with a checkpoint. "
-                "For a second run, set another run_dir."
-            )
-        kubectl.delete_job(name)
-    kubectl.apply(storage)
-    # Suspended, the Job starts no pod before the rest exists.
-    created = kubectl.create([job | {"spec": job["spec"] | {"suspend": True}}])
-    owner = {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "name": name,
-        "uid": created,
-        "blockOwnerDeletion": True,
-    }
-    try:
-        kubectl.create(
-            [item | {"metadata": item["metadata"] | {"ownerReferences": [owner]}} for item in owned]
-        )
-        kubectl.unsuspend_job(name)
-    except BaseException:
-        with suppress(JudgeloopError):
-            kubectl.delete_job(name)
-        raise
-
-
-def _keep_access_modes(run: Run, kubectl: Kubectl) -> None:
-    """Those of a claim that exists cannot change."""
-    if existing := kubectl.get("persistentvolumeclaim", run.name):
-        modes = existing["spec"]["accessModes"]
-        if SHARED in run.claim["spec"]["accessModes"] and SHARED not in modes:
-            raise InputError(
-                f"Several pods must now mount the run's volume, but the claim {run.name} is {modes[0]}. "
-                "Set another run_dir. With a `mirror`, the run resumes there."
-            )
-        run.claim["spec"]["accessModes"] = modes
-
-
-def _has_ended(job: Object) -> bool:
-    conditions = job["status"].get("conditions", [])
-    ended = any(c["type"] in ("Complete", "Failed") and c["status"] == "True" for c in conditions)
-    return ended or "deletionTimestamp" in job["metadata"]

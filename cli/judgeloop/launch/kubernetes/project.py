@@ -4,7 +4,7 @@ import os
 import secrets
 
 from judgeloop.launch.bundle import Bundle
-from judgeloop.launch.variables import needed_variables
+from judgeloop.launch.variables import named_variables, needed_variables
 from judgeloop_common.auth import TOKEN_VARIABLE, environment_token
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
@@ -46,12 +46,7 @@ def variables(recipe: Recipe) -> dict[str, dict[str, str]]:
     """For each service. A provider's key goes only to the service that calls it."""
     common = {TOKEN_VARIABLE: environment_token() or secrets.token_hex(32)}
     common |= {name: os.environ[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if os.environ.get(name)}
-    for name in recipe.kubernetes.secrets:
-        if not os.environ.get(name):
-            raise InputError(
-                f"kubernetes.secrets names {name}, which is not set. Export it, or use --env-file."
-            )
-        common[name] = os.environ[name]
+    common |= named_variables("kubernetes.secrets", recipe.kubernetes.secrets)
     given = {service: dict(common) for service in (*DEFAULT_HTTP_PORTS, "learner")}
     judge_elsewhere = recipe.model_copy(
         update={"judge": recipe.judge.model_copy(update={"url": "elsewhere"})}
