@@ -1,6 +1,7 @@
 """The clients of the judge service. They keep no connection, so any thread, loop or fork can share one."""
 
 import asyncio
+import io
 import json
 import os
 import random
@@ -8,15 +9,19 @@ import time
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from judgeloop_client.endpoints import tls_context
 from judgeloop_common.auth import environment_token
 from judgeloop_common.errors import InputError, UnavailableError, summarize
+from judgeloop_common.images import data_url
 
 T = TypeVar("T")
 Prompt = str | Sequence[Mapping[str, Any]]
+Image = Any
+"""A file's bytes, a `Path`, a data: URL or a Pillow image."""
 
 _DEFAULT_URL = "http://127.0.0.1:6010"
 _CALL_SECONDS = 3600.0
@@ -61,6 +66,7 @@ class AsyncJudgeClient:
         response: str,
         *,
         prompt: Prompt = "",
+        images: Sequence[Image] = (),
         task: str | None = None,
         reference: Any = None,
         extra: Mapping[str, Any] | None = None,
@@ -68,7 +74,7 @@ class AsyncJudgeClient:
     ) -> Verdict:
         """`extra` holds the row's other fields, such as `rubric`. `fresh` bypasses the judge's cache."""
         group = self.score_group(
-            [response], prompt=prompt, task=task, reference=reference, extra=extra, fresh=fresh
+            [response], prompt=prompt, images=images, task=task, reference=reference, extra=extra, fresh=fresh
         )
         return (await group)[0]
 
@@ -77,6 +83,7 @@ class AsyncJudgeClient:
         responses: Sequence[str],
         *,
         prompt: Prompt = "",
+        images: Sequence[Image] = (),
         task: str | None = None,
         reference: Any = None,
         extra: Mapping[str, Any] | None = None,
@@ -84,6 +91,7 @@ class AsyncJudgeClient:
     ) -> list[Verdict]:
         """A verdict for each of several answers to one prompt."""
         body = {"responses": responses, "prompt": prompt, "task": task, "reference": reference}
+        body["images"] = [_image_url(image) for image in images]
         data = json.dumps(body | {"extra": extra, "fresh": fresh}, default=_plain).encode()
         give_up, pause = None, 0.25
         while True:
@@ -145,13 +153,14 @@ class JudgeClient:
         response: str,
         *,
         prompt: Prompt = "",
+        images: Sequence[Image] = (),
         task: str | None = None,
         reference: Any = None,
         extra: Mapping[str, Any] | None = None,
         fresh: bool = False,
     ) -> Verdict:
         return self.score_group(
-            [response], prompt=prompt, task=task, reference=reference, extra=extra, fresh=fresh
+            [response], prompt=prompt, images=images, task=task, reference=reference, extra=extra, fresh=fresh
         )[0]
 
     def score_group(
@@ -159,6 +168,7 @@ class JudgeClient:
         responses: Sequence[str],
         *,
         prompt: Prompt = "",
+        images: Sequence[Image] = (),
         task: str | None = None,
         reference: Any = None,
         extra: Mapping[str, Any] | None = None,
@@ -166,7 +176,13 @@ class JudgeClient:
     ) -> list[Verdict]:
         return run_blocking(
             self._client.score_group(
-                responses, prompt=prompt, task=task, reference=reference, extra=extra, fresh=fresh
+                responses,
+                prompt=prompt,
+                images=images,
+                task=task,
+                reference=reference,
+                extra=extra,
+                fresh=fresh,
             )
         )
 
@@ -181,6 +197,16 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, coroutine).result()
     return asyncio.run(coroutine)
+
+
+def _image_url(image: Image) -> str:
+    if isinstance(image, Path):
+        image = image.read_bytes()
+    elif hasattr(image, "getbands"):
+        file = io.BytesIO()
+        (image if image.mode in ("RGB", "RGBA") else image.convert("RGBA")).save(file, "PNG")
+        image = file.getvalue()
+    return data_url(image) if isinstance(image, bytes) else str(image)
 
 
 def _plain(value: Any) -> Any:

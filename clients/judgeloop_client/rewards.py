@@ -51,14 +51,17 @@ def trl_reward(url: str | None = None, *, task: str | None = None) -> Callable[.
     """A function for TRL's `reward_funcs`, which gives None for a failed judgement.
 
     The dataset's columns reach the judge as the row's fields. The task is `task`, or else the column
-    `task` or `data_source`.
+    `task` or `data_source`. The column `images` or `image` holds the prompt's images.
     """
     client = AsyncJudgeClient(url)
 
     async def score(prompt: Any, row: dict[str, Any], responses: list[str]) -> list[Verdict]:
         reference = next((row[key] for key in _REFERENCE_COLUMNS if _is_filled(row.get(key))), None)
         name = task or row.get("task") or row.get("data_source")
-        return await client.score_group(responses, prompt=prompt, task=name, reference=reference, extra=row)
+        prompt, images = _without_images(prompt, row)
+        return await client.score_group(
+            responses, prompt=prompt, images=images, task=name, reference=reference, extra=row
+        )
 
     async def score_all(prompts: Sequence[Any], texts: list[str], columns: dict[str, Any]) -> list[Verdict]:
         def source(index: int) -> tuple[Any, dict[str, Any]]:
@@ -83,6 +86,30 @@ def trl_reward(url: str | None = None, *, task: str | None = None) -> Callable[.
         return [verdict.score for verdict in verdicts]
 
     return judgeloop
+
+
+def _without_images(prompt: Any, row: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """Takes the images out of the row, and out of the messages, into which TRL may have copied them."""
+    # Text in such a column is no picture to TRL either. It may name a container's image.
+    cells = [row.pop(name, None) for name in ("images", "image") if not isinstance(row.get(name), str)]
+    cell = next(filter(None, cells), [])
+    placed = []
+
+    def bare(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        if part.get("type") != "image":
+            return part
+        if part.get("image") is not None:
+            placed.append(part["image"])
+        return {"type": "image"}
+
+    if not isinstance(prompt, str):
+        prompt = [
+            {**turn, "content": list(map(bare, turn["content"]))}
+            if isinstance(turn.get("content"), list)
+            else turn
+            for turn in prompt
+        ]
+    return prompt, placed or (cell if isinstance(cell, list) else [cell])
 
 
 def _is_filled(cell: Any) -> bool:

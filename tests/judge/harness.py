@@ -22,12 +22,13 @@ class Asker:
         self.registry = CollectorRegistry()
         self.judge = Judge(config, self.registry)
 
-    async def group(self, texts, *, task="", prompt="Help!", reference=None, fresh=False, **extra):
+    async def group(self, texts, *, task="", prompt="Help!", images=(), reference=None, fresh=False, **extra):
         responses = [pb.Response(text=text) if isinstance(text, str) else text for text in texts]
         return await self.judge.score(
             pb.ScoreRequest(
                 task=task,
                 prompt=prompt,
+                images=images,
                 responses=responses,
                 reference=reference,
                 extra_json=json.dumps(extra),

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from judgeloop_client import (
     AsyncJudgeClient,
@@ -21,6 +22,7 @@ from judgeloop_client import (
     verl_reward_async,
 )
 from judgeloop_client.judge_rpc import JudgeRpc
+from judgeloop_common.images import data_url
 from judgeloop_common.v1 import judge_pb2 as pb
 from tests.judge.harness import RUBRIC, curl, marks
 from tests.support.provider import Provider, Reply, error
@@ -263,3 +265,38 @@ def test_schemathesis_finds_no_500(tmp_path):
             run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     print(run.stdout)
     assert run.returncode == 0 and provider.calls > 50
+
+
+def test_images_come_in_a_list_in_messages_and_from_the_clients(judge, provider, tmp_path):
+    red, blue = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    red.save(tmp_path / "red.png")
+    blue.save(tmp_path / "blue.jpg")
+    files = [(tmp_path / name).read_bytes() for name in ("red.png", "blue.jpg")]
+    first, second = map(data_url, files)
+    parts = [
+        {"type": "image"},
+        {"type": "text", "text": " or "},
+        {"type": "image_url", "image_url": {"url": second}},
+    ]
+    body = {"task": "support", "response": "Red.", "fresh": True, "images": [first]}
+
+    assert curl(f"{judge.url}/v1/reward", body | {"prompt": [{"role": "user", "content": parts}]})[0] == 200
+    assert provider.requests[-1].images == files and "[image 1] or [image 2]" in provider.requests[-1].text
+    assert curl(f"{judge.url}/v1/reward", body | {"response_images": [second]})[0] == 200
+    assert provider.requests[-1].images == files
+    JudgeClient(judge.url).score("Red.", task="support", images=[red, tmp_path / "blue.jpg", *files, first])
+    assert provider.requests[-1].images == [*files, *files, files[0]]
+    for part in ({"type": "image"}, {"type": "image", "image": red}):  # TRL does both
+        prompt = [{"role": "user", "content": [part, {"type": "text", "text": str(len(part))}]}]
+        trl_reward(judge.url, task="support")([prompt], ["Red."], image=[red])
+        assert provider.requests[-1].images == files[:1] and f"1]{len(part)}" in provider.requests[-1].text
+
+    calls = provider.calls
+    for image, cause in [
+        (f"{provider.url}/red.png", "opens no address or path"),
+        (str(tmp_path / "red.png"), "opens no address or path"),
+        (first[:-3], "base64 is damaged"),
+    ]:
+        status, reply = curl(f"{judge.url}/v1/reward", body | {"images": [image]})
+        assert status == 422 and cause in reply["detail"]
+    assert provider.calls == calls

@@ -8,6 +8,7 @@ only on the last message. `script` holds replies to give first, and `reply` deci
 """
 
 import asyncio
+import base64
 import hashlib
 import inspect
 import json
@@ -23,6 +24,10 @@ from aiohttp import web
 
 _ROUTE = re.compile(r"(/v1|/openai)/responses$|(/v1|/openai/deployments/[^/]+)/chat/completions$")
 _UNSUPPORTED_KEYWORDS = {"minimum", "maximum", "pattern", "format", "minItems", "maxItems", "maxLength"}
+_IMAGE_TYPES = {
+    f"data:image/{name};base64": start
+    for name, start in {"png": b"\x89PNG", "jpeg": b"\xff\xd8", "webp": b"RIFF", "gif": b"GIF8"}.items()
+}
 
 
 @dataclass
@@ -40,7 +45,22 @@ class Request:
     def messages(self):
         """The text of each message."""
         contents = [message["content"] for message in self.body["messages" if self.chat else "input"]]
-        return [c if isinstance(c, str) else "".join(part["text"] for part in c) for c in contents]
+        return [c if isinstance(c, str) else "".join(part.get("text", "") for part in c) for c in contents]
+
+    @property
+    def parts(self):
+        contents = [message["content"] for message in self.body["messages" if self.chat else "input"]]
+        return [part for content in contents if not isinstance(content, str) for part in content]
+
+    @property
+    def image_urls(self):
+        urls = [part["image_url"] for part in self.parts if "image_url" in part]
+        return [url["url"] for url in urls] if self.chat else urls
+
+    @property
+    def images(self):
+        """The files, in order."""
+        return [base64.b64decode(url.partition(",")[2], validate=True) for url in self.image_urls]
 
     @property
     def text(self):
@@ -104,6 +124,7 @@ class Provider:
     `reply(request)`, plain or async, returns a `Reply`, a verdict, raw text, or None for the default.
     `latency` is seconds, or a function of the request. `requests_per_second` is a quota in windows of a
     second, and `max_in_flight` one on concurrency. With `record` off, `requests` stays empty.
+    With `vision` off, the model reads only text.
     """
 
     def __init__(
@@ -111,6 +132,7 @@ class Provider:
     ):
         self.latency, self.reply, self.key, self.record = latency, reply, key, record
         self.requests_per_second, self.max_in_flight = requests_per_second, max_in_flight
+        self.vision = True
         self.script = deque()
         self.requests = []
         self.calls = self.refused = self.abandoned = self.in_flight = self.peak_in_flight = 0
@@ -179,6 +201,21 @@ class Provider:
             return error(400, "Below 16", param="max_output_tokens", code="integer_below_min_value")
         if not request.format["strict"] or not 0 < _count_properties(request.schema) <= 100:
             return error(400, "Invalid schema", param="text.format.schema", code="invalid_json_schema")
+        return self._check_parts(request)
+
+    def _check_parts(self, request):
+        text, image = ("text", "image_url") if request.chat else ("input_text", "input_image")
+        for part in request.parts:
+            if part["type"] not in (text, image):
+                return error(400, f"Invalid value: '{part['type']}'", param="messages", code="invalid_value")
+            if part["type"] == image and isinstance(part["image_url"], dict) != request.chat:
+                return error(400, "Invalid type for image_url", param="messages", code="invalid_type")
+            if part["type"] == image and not self.vision:
+                message = "Invalid content type. image_url is only supported by certain models."
+                return error(400, message, param="messages.[1].content.[1].type", code=None)
+        for url, file in zip(request.image_urls, request.images, strict=True):
+            if not file.startswith(_IMAGE_TYPES.get(url.partition(",")[0], ())):
+                return error(400, "You uploaded an unsupported image.", code="invalid_image_format")
         return None
 
     def _throttle(self):

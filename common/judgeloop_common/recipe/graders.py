@@ -44,6 +44,8 @@ class CallSettings(GraderConfig):
     """In place of `judge.max_retries`."""
     max_output_tokens: Annotated[int, Field(ge=16)] | None = None
     """In place of `judge.max_output_tokens`."""
+    show_images: bool | None = None
+    """In place of `judge.show_images`."""
 
 
 class ModelGrader(CallSettings):
@@ -53,4 +55,4 @@ class ModelGrader(CallSettings):
     """What is graded: the `answer` that follows any thinking, `all` of the response, or the text in a
     tag such as `<Result>`."""
     show_prompt: bool = True
-    """Show the judge the prompt. Without it a judgement is shorter and cheaper."""
+    """Show the judge the prompt, and its images. Without it a judgement is shorter and cheaper."""

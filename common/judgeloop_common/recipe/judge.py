@@ -28,6 +28,8 @@ class JudgeConfig(Listener):
     """Attempts after the first, whatever their cause: a fault, a malformed verdict, failover or a hedge."""
     max_output_tokens: int = Field(4096, ge=16)
     """The most that the model may write for one verdict, reasoning included."""
+    show_images: bool = True
+    """Show the model a sample's images. For a model that reads only text, turn it off to grade without."""
     hedge: bool = True
     """Send another copy of an unusually slow call. This adds at most 10% more calls."""
     cache: RecipePath | None = None

@@ -146,6 +146,7 @@ class ScoreRequest(_message.Message):
     FRESH_FIELD_NUMBER: _builtins.int
     GRADER_HASH_FIELD_NUMBER: _builtins.int
     KEEP_ORDER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Empty means the judge's only task."""
     prompt: _builtins.str
@@ -160,6 +161,10 @@ class ScoreRequest(_message.Message):
     """A grader that compares responses shows them in this order, unshuffled. For measuring order bias."""
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The prompt's images, as PNG, JPEG, WebP or GIF files. Its text may call them [image 1] and so on."""
+
     def __init__(
         self,
         *,
@@ -171,10 +176,11 @@ class ScoreRequest(_message.Message):
         fresh: _builtins.bool = ...,
         grader_hash: _builtins.str = ...,
         keep_order: _builtins.bool = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "reference", b"reference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "keep_order", b"keep_order", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "images", b"images", "keep_order", b"keep_order", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reference: _TypeAlias = _typing.Literal["reference"]  # noqa: Y015
     _WhichOneofArgType__reference: _TypeAlias = _typing.Literal["_reference", b"_reference"]  # noqa: Y015
@@ -190,6 +196,7 @@ class Response(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the sample in logs. It never affects the verdict."""
     text: _builtins.str
@@ -197,6 +204,10 @@ class Response(_message.Message):
     """The policy's own token count, where the caller knows it."""
     truncated: _builtins.bool
     """Generation stopped at the token limit."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Images that belong to this response, such as an episode's screenshots. Numbered like the prompt's."""
+
     def __init__(
         self,
         *,
@@ -204,10 +215,11 @@ class Response(_message.Message):
         text: _builtins.str = ...,
         tokens: _builtins.int | None = ...,
         truncated: _builtins.bool = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "id", b"id", "text", b"text", "tokens", b"tokens", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "id", b"id", "images", b"images", "text", b"text", "tokens", b"tokens", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
     _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015

@@ -20,6 +20,7 @@ class Row:
     prompt: str
     reference: str | None
     extra: Mapping[str, Any]
+    images: Sequence[bytes] = ()
 
     def __post_init__(self) -> None:
         if is_absent(self.reference):

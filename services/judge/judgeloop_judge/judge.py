@@ -19,7 +19,7 @@ from judgeloop_judge.catalog import served_tasks
 from judgeloop_judge.metrics import Metrics
 from judgeloop_judge.tasks import Task, Workshop
 from judgeloop_judge.text import with_prefilled_think
-from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS, parse_object
+from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS, check_images, parse_object
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ class Judge:
             )
             return [_failed(other) for _ in request.responses]
         extra = parse_object(request.extra_json or "{}", "extra_json")
-        row = Row(request.prompt, request.reference if request.HasField("reference") else None, extra)
+        reference = request.reference if request.HasField("reference") else None
+        row = Row(request.prompt, reference, extra, request.images)
         group = Group(row, request.responses, request.fresh, request.keep_order)
         return await self.score_group(request.task, group)
 
@@ -68,6 +69,9 @@ class Judge:
         count = len(group.responses)
         if not 0 < count <= MAX_ITEMS:
             raise InputError(f"A request needs 1 to {MAX_ITEMS} responses, not {count}.")
+        check_images(group.row.images, "prompt")
+        for response in group.responses:
+            check_images(response.images, "response")
         floor, _ = task.grader.score_range(group.row)
         if task.config.rejected_score is not None or not math.isfinite(floor):
             floor = task.config.rejected_score or 0

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -11,12 +11,14 @@ from typing import Any, TypeVar, cast
 from judgeloop_common.recipe.backends import BackendConfig, Prices
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import Backend, Call, Estimator, Query, Writer
+from judgeloop_judge.backends.faults import TEXT_ONLY
 from judgeloop_judge.cache import VerdictCache
 from judgeloop_judge.case import Case, Failed, Rejected, add_usage
 from judgeloop_judge.metrics import Metrics
 
 Question = TypeVar("Question")
 
+EMBEDDED_IS_BLIND = f"An embedded judge takes no images. {TEXT_ONLY}"
 _NO_ROOM = (
     "The row is too long for the judge's model even without the response. Shorten its prompt or rubric, "
     "lower max_output_tokens, or use a model with a longer context."
@@ -24,7 +26,15 @@ _NO_ROOM = (
 
 
 def digest(value: Any) -> bytes:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).digest()
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_as_key).encode()).digest()
+
+
+def _as_key(value: Any) -> str:
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+def captioned(images: Sequence[bytes], owner: str) -> dict[str, bytes]:
+    return {f"[image {number}] of {owner}": image for number, image in enumerate(images, 1)}
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Terms:
     deadline_seconds: float
     max_retries: int
     max_output_tokens: int
+    show_images: bool
+    show_prompt: bool = True
 
 
 class Wallet:
@@ -77,7 +89,8 @@ class Model:
     def __init__(
         self, backend: Backend, terms: Terms, cache: VerdictCache, wallet: Wallet, metrics: Metrics
     ) -> None:
-        self.identity = backend.identity
+        self.identity = backend.identity if terms.show_images else backend.identity | {"images": False}
+        self.shows_images = terms.show_images
         self._address = backend.address
         self.writes = isinstance(backend, Writer)
         self._backend = backend
@@ -88,20 +101,35 @@ class Model:
         self._flights: dict[object, _Flight] = {}
 
     async def write(self, query: Query, case: Case, bare: Query | None = None) -> Any:
-        """A verdict that conforms to the query's schema. `bare` is the query without the sample."""
+        """A verdict that conforms to the query's schema. `bare` is the query without the sample.
+
+        The case's images are added here, unless the query brings those of several responses.
+        """
 
         def ask(query: Query) -> Awaitable[Any]:
             return self._ask(vars(query), case, partial(cast(Writer, self._backend).write, query))
 
-        return await _blaming_overflow(ask, query, bare or replace(query, judged=""))
+        shared, judged = self._images(case)
+        whole = replace(query, shared_images=shared, judged_images=query.judged_images or judged)
+        bare = replace(bare or replace(query, judged=""), shared_images=shared, judged_images={})
+        return await _blaming_overflow(ask, whole, bare)
 
     async def estimate(self, questions: Sequence[str], case: Case, bare: Sequence[str] = ()) -> list[float]:
         """For each question, the probability of "yes". For a model that does not write."""
+        if any(self._images(case)):
+            raise Failed(pb.FAILURE_PERMANENT, EMBEDDED_IS_BLIND)
 
         def ask(questions: Sequence[str]) -> Awaitable[Any]:
             return self._ask(questions, case, partial(cast(Estimator, self._backend).estimate, questions))
 
         return list(await (_blaming_overflow(ask, questions, bare) if bare else ask(questions)))
+
+    def _images(self, case: Case) -> tuple[Mapping[str, bytes], Mapping[str, bytes]]:
+        """Those of the prompt and of the response that this grader shows."""
+        if not self.shows_images:
+            return {}, {}
+        of_prompt = case.row.images if self._terms.show_prompt else ()
+        return captioned(of_prompt, "the prompt"), captioned(case.response.images, "the response")
 
     async def _ask(self, question: Any, case: Case, send: Callable[[Call], Awaitable[Any]]) -> Any:
         key = None if case.group.fresh else digest([self.identity, self._address, question])

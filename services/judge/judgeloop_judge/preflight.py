@@ -6,9 +6,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.recipe.backends import OpenAIBackend
+from judgeloop_common.recipe.backends import EmbeddedBackend, OpenAIBackend
 from judgeloop_common.recipe.judge import JudgeConfig
-from judgeloop_common.recipe.tasks import TaskConfig, leaves
+from judgeloop_common.recipe.tasks import TaskConfig, WeightedTask, leaves
 from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Row
@@ -16,9 +16,10 @@ from judgeloop_judge.catalog import narrowed, served_tasks
 from judgeloop_judge.graders.base import Grader
 from judgeloop_judge.judge import Judge
 from judgeloop_judge.metrics import Metrics
+from judgeloop_judge.model import EMBEDDED_IS_BLIND
 from judgeloop_judge.tasks import Workshop
 
-__all__ = ["calls_per_group", "estimate_cost", "row_problem", "served_tasks", "trial_call"]
+__all__ = ["calls_per_group", "estimate_cost", "image_problem", "row_problem", "served_tasks", "trial_call"]
 
 _graders: dict[str, Grader] = {}
 
@@ -34,6 +35,18 @@ def row_problem(task: TaskConfig, reference: str | None, extra: Mapping[str, Any
     except InputError as problem:
         return str(problem)
     return None
+
+
+def image_problem(config: JudgeConfig, task: TaskConfig) -> str | None:
+    """Why the task cannot grade a prompt with images, as far as that is known without asking its models."""
+    own = {
+        key: value for key in ("backend", "show_images") if (value := getattr(task, key, None)) is not None
+    }
+    config = config.model_copy(update=own)
+    if isinstance(task, WeightedTask):
+        return next(filter(None, (image_problem(config, part) for part in task.parts.values())), None)
+    shows = task.asks_model and config.show_images and getattr(task, "show_prompt", True)
+    return EMBEDDED_IS_BLIND if shows and isinstance(config.backend, EmbeddedBackend) else None
 
 
 def calls_per_group(task: TaskConfig, group_size: int) -> int:

@@ -95,6 +95,7 @@ class _Kit:
 
     def grader(self, config: Any) -> Grader:
         own = {key: getattr(config, key) for key in _INHERITED} if isinstance(config, CallSettings) else {}
+        own["show_prompt"] = getattr(config, "show_prompt", None)
         terms = dataclasses.replace(self.terms, **{k: v for k, v in own.items() if v is not None})
         return GRADERS[config.grader](config, _Kit(self.workshop, terms))
 

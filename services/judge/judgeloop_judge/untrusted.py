@@ -1,9 +1,11 @@
 """The limits on what callers send, and JSON parsing that enforces them."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.images import MAX_IMAGE_BYTES, MAX_IMAGES, image_format
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_RESPONSE_CHARACTERS = 2**20
@@ -44,6 +46,16 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{what} must be a JSON object.")
     return value
+
+
+def check_images(images: Sequence[bytes], owner: str) -> None:
+    if len(images) > MAX_IMAGES:
+        raise InputError(f"A {owner} may have {MAX_IMAGES} images, not {len(images)}.")
+    for number, image in enumerate(images, 1):
+        if len(image) > MAX_IMAGE_BYTES:
+            raise InputError(f"Image {number} of the {owner} is larger than {MAX_IMAGE_BYTES >> 20} MiB.")
+        if not image_format(image):
+            raise InputError(f"Image {number} of the {owner} is not a PNG, JPEG, WebP or GIF file.")
 
 
 def _encodable(text: str) -> str:

@@ -1,8 +1,8 @@
 """What a backend is: a model that either writes a verdict, or gives the probability of "yes"."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 from judgeloop_common.v1 import judge_pb2 as pb
@@ -17,6 +17,9 @@ class Query:
     shared: str
     judged: str
     schema: Schema
+    shared_images: Mapping[str, bytes] = field(default_factory=dict)
+    """By their captions. They follow the `shared` text, as the `judged_images` follow the `judged`."""
+    judged_images: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ from judgeloop_judge.case import Rejected
 
 _CONNECT_SECONDS = 10
 _MAX_MESSAGE = 500
+_TOKENS_PER_IMAGE = 1000
+"""A guess, for pacing and for calls whose usage is never reported."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,8 @@ def _http_client(route: Route) -> httpx2.AsyncClient:
 
 
 def query_tokens(query: Query) -> int:
-    return (len(query.instructions) + len(query.shared) + len(query.judged)) // 4
+    images = len(query.shared_images) + len(query.judged_images)
+    return (len(query.instructions) + len(query.shared) + len(query.judged)) // 4 + images * _TOKENS_PER_IMAGE
 
 
 def _json(reply: httpx2.Response) -> Any:

@@ -39,9 +39,13 @@ class Fault(Exception):
 
 
 OUT_OF_ROOM = "ran out of output tokens before its verdict was complete. Raise max_output_tokens."
+TEXT_ONLY = "Use a model that reads images, or set judge.show_images: false to grade without them."
 _FILTERED = {"content_filter", "content_policy_violation", "invalid_prompt"}
 _NO_CREDIT = {"insufficient_quota", "billing_not_active", "credit_balance_exhausted"}
 _TOO_LONG = re.compile(r"maximum context length|context window|maximum model length|context size")
+_NO_IMAGES = re.compile(
+    r"image_url is only supported|not a multimodal model|not support image|At most 0 image", re.IGNORECASE
+)
 _INPUT = re.compile(r"input|prompt|messages")
 _PROMPT_PARAMETERS = {"", "messages", "input", "prompt", "input_tokens", "input_text"}
 
@@ -62,6 +66,8 @@ def classify(status: int, body: Any, headers: Mapping[str, str]) -> Fault | Reje
         return Fault(Kind.MISCONFIGURED, f"{said} Lower max_output_tokens, or raise the quota.")
     if status == 429 or code == "rate_limit_exceeded":
         return Fault(Kind.THROTTLED, said, retry_after(headers))
+    if _NO_IMAGES.search(message):  # whatever the status, since some servers call it a 500
+        return Fault(Kind.MISCONFIGURED, f"takes no images. {TEXT_ONLY} It {said}")
     if code in _FILTERED:
         return Rejected("content_filter")
     if code == "context_length_exceeded":  # Responses can report it in a 200

@@ -1,9 +1,11 @@
 """Request and reply bodies of the Chat Completions and Responses APIs."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from judgeloop_common.images import data_url
 from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import Query
@@ -19,13 +21,12 @@ def request_body(config: OpenAIBackend, route: Route, query: Query, max_output_t
     chat = route.api == "chat"
     content: Any = "\n\n".join(filter(None, [query.shared, query.judged]))
     body: dict[str, Any] = {"model": route.model, "store": False, "temperature": config.temperature}
-    if config.cache_breakpoint and query.shared and query.judged:
-        part = "text" if chat else "input_text"
-        content = [
-            {"type": part, "text": f"{query.shared}\n\n", "prompt_cache_breakpoint": _EXPLICIT},
-            {"type": part, "text": query.judged},
-        ]
-        body["prompt_cache_options"] = _EXPLICIT
+    marks_cache = config.cache_breakpoint and query.shared and query.judged
+    if marks_cache or query.shared_images or query.judged_images:
+        shared = _parts(query.shared and f"{query.shared}\n\n", query.shared_images, chat)
+        if marks_cache:
+            shared[-1]["prompt_cache_breakpoint"] = body["prompt_cache_options"] = _EXPLICIT
+        content = shared + _parts(query.judged, query.judged_images, chat)
     if config.thinking is not None:
         body["chat_template_kwargs"] = {"enable_thinking": config.thinking}
     messages = [{"role": "system", "content": query.instructions}, {"role": "user", "content": content}]
@@ -45,6 +46,18 @@ def request_body(config: OpenAIBackend, route: Route, query: Query, max_output_t
             "reasoning": {"effort": config.reasoning_effort} if config.reasoning_effort else None,
         }
     return {key: value for key, value in (body | config.extra_body).items() if value is not None}
+
+
+def _parts(text: str, images: Mapping[str, bytes], chat: bool) -> list[dict[str, Any]]:
+    kind = "text" if chat else "input_text"
+    parts: list[dict[str, Any]] = [{"type": kind, "text": text}] if text else []
+    for caption, image in images.items():
+        parts.append({"type": kind, "text": f"\n{caption}:\n"})
+        if chat:
+            parts.append({"type": "image_url", "image_url": {"url": data_url(image)}})
+        else:
+            parts.append({"type": "input_image", "image_url": data_url(image), "detail": "auto"})
+    return parts
 
 
 def read_usage(reply: Any) -> pb.Usage | None:

@@ -12,6 +12,7 @@ from judgeloop_judge.backends.base import Query
 from judgeloop_judge.case import Case, Failed, Grade, Rejected, Row
 from judgeloop_judge.graders.base import Kit
 from judgeloop_judge.graders.prompting import GROUND_RULES, background, sections
+from judgeloop_judge.model import captioned
 from judgeloop_judge.text import fence, select
 
 _TOP = 10
@@ -22,6 +23,9 @@ _INSTRUCTIONS = (
 )
 _TOO_LONG = "The group is too long for the judge's model. Use smaller groups, or a longer context."
 _RATING = schemas.record({"reason": schemas.TEXT, "rating": schemas.one_of(range(_TOP + 1))})
+
+_Shown = tuple[str, tuple[bytes, ...]]
+"""A response's text and images."""
 
 
 class Listwise:
@@ -35,37 +39,46 @@ class Listwise:
         return 0, 1
 
     async def grade(self, case: Case) -> Grade:
-        text = select(case.response.text, self._config.read)
-        if not text.strip():
+        shown = self._shown(case.response)
+        if not shown[0].strip():
             return Grade(0.0, rationale="There is no answer.")
         work = case.group.shared_work
         if self not in work:
             work[self] = asyncio.create_task(self._compare(case))
-        entry = (await work[self])[text]
+        entry = (await work[self])[shown]
         return Grade(entry["rating"] / _TOP, rationale=entry["reason"])
 
-    async def _compare(self, case: Case) -> dict[str, Any]:
-        """The verdict on each distinct text. Equal texts are shown once, so they score alike."""
+    def _shown(self, response: pb.Response) -> _Shown:
+        images = tuple(response.images) if self._model.shows_images else ()
+        return select(response.text, self._config.read), images
+
+    async def _compare(self, case: Case) -> dict[_Shown, Any]:
+        """The verdict on each distinct response. Equal ones are shown once, so they score alike."""
         config = self._config
-        selected = (select(response.text, config.read) for response in case.group.responses)
-        texts = [text for text in dict.fromkeys(selected) if text.strip()]
-        if len(texts) > MAX_CRITERIA:
+        distinct = [each for each in dict.fromkeys(map(self._shown, case.group.responses)) if each[0].strip()]
+        if len(distinct) > MAX_CRITERIA:
             raise InputError(f"A listwise grader compares at most {MAX_CRITERIA} responses.")
         if not case.group.keep_order:
-            texts.sort()
+            distinct.sort()
             # Seeded by the texts, so that the same group finds its verdict in the cache.
-            random.Random(None if case.group.fresh else repr(texts)).shuffle(texts)
-        named = {f"response_{i}": text for i, text in enumerate(texts, 1)}
+            random.Random(None if case.group.fresh else repr([text for text, _ in distinct])).shuffle(
+                distinct
+            )
+        named = {f"response_{i}": each for i, each in enumerate(distinct, 1)}
+        images: dict[str, bytes] = {}
+        for name, (_, own) in named.items():
+            images |= captioned(own, name)
         query = Query(
             _INSTRUCTIONS,
             sections({"Goal": config.goal} | background(config, case.row, config.context)),
-            "\n\n".join(fence(name, text) for name, text in named.items()),
-            schemas.numbered(response=(len(texts), _RATING)),
+            "\n\n".join(fence(name, text) for name, (text, _) in named.items()),
+            schemas.numbered(response=(len(distinct), _RATING)),
+            judged_images=images,
         )
         try:
             verdict = await self._model.write(query, case)
         except Rejected as rejection:
-            if str(rejection) == "too_long" and len(texts) > 1:  # which is no one sample's fault
+            if str(rejection) == "too_long" and len(distinct) > 1:  # which is no one sample's fault
                 raise Failed(pb.FAILURE_NO_VERDICT, _TOO_LONG) from None
             raise
-        return {text: verdict[name] for name, text in named.items()}
+        return {each: verdict[name] for name, each in named.items()}

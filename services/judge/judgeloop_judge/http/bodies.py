@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from judgeloop_common.errors import InputError
+from judgeloop_common.images import MAX_IMAGES, decode_inline
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Row, is_absent
 from judgeloop_judge.graders.prompting import as_text
@@ -14,6 +16,21 @@ from judgeloop_judge.judge import QUEUE_FULL, outcome_name
 from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS
 
 ResponseText = Annotated[str, Field(max_length=MAX_RESPONSE_CHARACTERS)]
+ImageUrls = Annotated[list[str], Field(max_length=MAX_IMAGES)]
+
+
+def image_files(urls: list[str], owner: str) -> list[bytes]:
+    files = []
+    for number, url in enumerate(urls, 1):
+        try:
+            if (file := decode_inline(url)) is None:
+                raise InputError(
+                    "the judge opens no address or path. Send data:image/png;base64,... instead."
+                )
+        except InputError as error:
+            raise InputError(f"Image {number} of the {owner}: {error}") from None
+        files.append(file)
+    return files
 
 
 def reference_text(reference: Any) -> str | None:
@@ -24,9 +41,25 @@ class Body(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Body):
+    url: str
+    """A data: URL."""
+
+
+class ImagePart(Body):
+    type: Literal["image_url", "image"]
+    image_url: ImageUrl | None = None
+    """Without it, the part stands for the next of the request's `images`."""
+
+
 class Message(Body):
     role: str
-    content: str
+    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 class Question(Body):
@@ -36,6 +69,8 @@ class Question(Body):
     """May be left out if the judge has one task."""
     prompt: str | list[Message] = ""
     """What the policy was asked."""
+    images: ImageUrls = []
+    """The prompt's images, as data: URLs."""
     reference: Any = None
     """The reference answer, for graders that need one."""
     extra: dict[str, Any] | None = None
@@ -44,11 +79,31 @@ class Question(Body):
     """Ask the model again even if a verdict is cached."""
 
     def row(self) -> Row:
-        prompt = self.prompt
-        if not isinstance(prompt, str):
-            turns = [turn.content if len(prompt) == 1 else f"{turn.role}: {turn.content}" for turn in prompt]
-            prompt = "\n\n".join(turns)
-        return Row(prompt, reference_text(self.reference), self.extra or {})
+        prompt, urls = (self.prompt, self.images) if isinstance(self.prompt, str) else self._flat(self.prompt)
+        return Row(prompt, reference_text(self.reference), self.extra or {}, image_files(urls, "prompt"))
+
+    def _flat(self, messages: list[Message]) -> tuple[str, list[str]]:
+        """The messages as one text, and all images in the order in which it numbers them."""
+        urls: list[str] = []
+        unplaced = iter(self.images)
+
+        def text(part: TextPart | ImagePart) -> str:
+            if isinstance(part, TextPart):
+                return part.text
+            if (url := part.image_url.url if part.image_url else next(unplaced, None)) is None:
+                raise InputError(
+                    "The prompt has an image part without `image_url`, and `images` has none for it."
+                )
+            urls.append(url)
+            return f"[image {len(urls)}]"
+
+        turns = []
+        for message in messages:
+            content = (
+                message.content if isinstance(message.content, str) else "".join(map(text, message.content))
+            )
+            turns.append(content if len(messages) == 1 else f"{message.role}: {content}")
+        return "\n\n".join(turns), [*urls, *unplaced]
 
 
 class RewardRequest(Question):
@@ -58,13 +113,16 @@ class RewardRequest(Question):
 
     response: ResponseText
     """The text to score."""
+    response_images: ImageUrls = []
+    """Images that belong to the response, such as an episode's screenshots."""
     tokens: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     """Its length in the policy's tokens, for the `length` grader."""
     truncated: bool = False
     """Generation stopped at the token limit."""
 
     def responses(self) -> list[pb.Response]:
-        return [pb.Response(text=self.response, tokens=self.tokens, truncated=self.truncated)]
+        images = image_files(self.response_images, "response")
+        return [pb.Response(text=self.response, tokens=self.tokens, truncated=self.truncated, images=images)]
 
 
 class GroupRequest(Question):
