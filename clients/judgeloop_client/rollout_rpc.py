@@ -10,15 +10,15 @@ import grpc
 from judgeloop_client.channel import ServiceChannel
 from judgeloop_client.connection import CALL_SECONDS
 from judgeloop_client.endpoints import Endpoint
-from judgeloop_common.errors import UnavailableError
+from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.rpc import MAX_MESSAGE_BYTES
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
 
 _CHUNK_BYTES = 2**20
 _ADAPTER_SECONDS = 600.0
-_WEIGHTS_SECONDS = 3600.0
-_GENERATE_SECONDS = 24 * 3600.0
-"""A group may queue behind several steps. The service's watchdog deals with an engine that hangs."""
+_WATCHED_SECONDS = 24 * 3600.0
+"""For a group, which may queue for steps, and for full weights. The service's watchdog deals with a hang."""
 
 
 class MissingPolicyError(UnavailableError):
@@ -36,9 +36,11 @@ class RolloutRpc(ServiceChannel):
             )
 
     async def generate(
-        self, request: pb.GenerateRequest, timeout: float = _GENERATE_SECONDS
+        self, request: pb.GenerateRequest, timeout: float = _WATCHED_SECONDS
     ) -> AsyncGenerator[pb.GenerateResponse]:
         """Each sample of the group as it ends."""
+        if request.images and request.ByteSize() > MAX_MESSAGE_BYTES:  # gRPC's refusal looks like an outage
+            raise InputError(f"A prompt's images may take {MAX_MESSAGE_BYTES >> 20} MiB in all.")
         async with self.call() as channel:
             stream = RolloutServiceStub(channel).Generate(request, timeout=timeout, metadata=self.metadata)
             try:
@@ -68,7 +70,7 @@ class RolloutRpc(ServiceChannel):
     async def load_weights(self, policy: pb.Policy, folder: Path, probe: pb.Probe | None = None) -> None:
         """Have the replica reload all weights from a Hugging Face folder that it sees at the same path."""
         header = pb.PolicyHeader(policy=policy, probe=probe, weights_folder=str(folder.absolute()))
-        await self._load(iter([pb.LoadPolicyRequest(header=header)]), _WEIGHTS_SECONDS)
+        await self._load(iter([pb.LoadPolicyRequest(header=header)]), _WATCHED_SECONDS)
 
     async def _load(self, parts: Iterator[pb.LoadPolicyRequest], timeout: float) -> None:
         async with self.call() as channel:

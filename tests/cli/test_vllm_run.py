@@ -9,7 +9,7 @@ from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import RolloutRecipe, load_recipe
 from judgeloop_common.recipe.vllm import VllmLaunch
 from judgeloop_common.vllm_server import start_vllm
-from judgeloop_rollout.engines.vllm_launch import open_vllm
+from judgeloop_rollout.engines.vllm.launch import open_vllm
 from tests.support.models import save_random_adapter
 from tests.support.runs import read_lines, write_recipe
 from tests.support.services import VLLM_CPU, judgeloop

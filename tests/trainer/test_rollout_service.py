@@ -15,8 +15,8 @@ from judgeloop_common.announcement import Announcement
 from judgeloop_common.errors import UnavailableError
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceStub
-from judgeloop_rollout.adapter_folder import adapter_folder
 from judgeloop_rollout.engines import Head
+from judgeloop_rollout.policies.adapter_folder import adapter_folder
 from tests.support.fakes import FakeEngine
 
 CONFIG = '{"peft_type": "LORA", "r": 1, "lora_alpha": 1}'

@@ -10,7 +10,7 @@ from judgeloop_common.recipe.vllm import VllmLaunch
 
 class VllmConfig(VllmLaunch):
     url: str | None = None
-    """Attach to this server instead of starting one. It must see `rollout.adapter_dir` at the same path."""
+    """Attach to this server instead of starting one. It must see adapters or weights at the same path."""
     api_key_env: str = "VLLM_API_KEY"
     """The environment variable that holds the attached server's key."""
 
@@ -32,6 +32,8 @@ class RolloutConfig(Listener):
     """Samples in the engine at once: by default 32 embedded and 256 on vLLM. Other groups wait their turn."""
     stall_seconds: PositiveFloat = 300
     """An engine that has work and makes no token for this long is frozen. vLLM is then restarted."""
+    reload_seconds: PositiveFloat = 1800
+    """Takes the place of `stall_seconds` while the engine reads full weights."""
     max_restarts: NonNegativeInt = 3
     """How often vLLM is restarted without a sample in between, before the service gives up."""
     lora_dir: RecipePath | None = None

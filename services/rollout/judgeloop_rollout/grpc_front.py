@@ -1,4 +1,4 @@
-"""RolloutService: a group waits its turn, borrows the newest policy, and streams out of the engine."""
+"""RolloutService: a group waits its turn, takes the newest policy, and streams out of the engine."""
 
 import math
 from collections.abc import AsyncIterator
@@ -8,57 +8,60 @@ from typing import Any
 import grpc
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.images import MAX_IMAGE_BYTES, MAX_IMAGES, image_format
 from judgeloop_common.logs import trace
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.rpc import errors_as_status
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.v1.rollout_pb2_grpc import RolloutServiceServicer
-from judgeloop_rollout.adapters import Adapters
 from judgeloop_rollout.admission import MAX_GROUP_SIZE
 from judgeloop_rollout.engines import GroupRequest
+from judgeloop_rollout.policies import Policies
 from judgeloop_rollout.workload import Workload
+
+_MAX_CONTEXT_IMAGES = 2 * MAX_IMAGES  # those of the prompt, and those that tools have returned
 
 
 class RolloutFront(RolloutServiceServicer):
-    def __init__(self, recipe: RolloutRecipe, workload: Workload, adapters: Adapters) -> None:
+    def __init__(self, recipe: RolloutRecipe, workload: Workload, policies: Policies) -> None:
         self._recipe = recipe
         self._workload = workload
-        self._adapters = adapters
+        self._policies = policies
 
     async def GetEngine(self, request: pb.GetEngineRequest, context: Any) -> pb.GetEngineResponse:
         async with errors_as_status(context):
             return pb.GetEngineResponse(
                 engine=self._recipe.rollout.engine,
                 model=self._recipe.model.name,
-                context_length=self._adapters.engine.context_length,
-                policy=self._adapters.newest.policy,
+                context_length=self._policies.engine.context_length,
+                policy=self._policies.newest.policy,
             )
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.GenerateResponse]:
-        adapters, metrics = self._adapters, self._workload.metrics
+        policies, metrics = self._policies, self._workload.metrics
         async with errors_as_status(context):
-            group = _checked(request, adapters.engine.context_length)
+            group = _checked(request, policies.engine.context_length)
             async with self._workload.admission.admit(len(group.seeds)) as release_one:
-                if request.HasField("min_policy") and not adapters.has(request.min_policy):
+                await policies.settled()
+                if request.HasField("min_policy") and not policies.has(request.min_policy):
                     missing = f"Version {request.min_policy.version} of this run's policy is not loaded."
                     await context.abort(grpc.StatusCode.FAILED_PRECONDITION, missing)
                 metrics.tokens.labels("prompt").inc(len(group.prompt_ids))
-                with adapters.lend(adapters.newest) as lent:
-                    async with aclosing(adapters.engine.generate(group, lent.adapter)) as samples:
-                        async for sample in samples:
-                            release_one()
-                            self._workload.count_sample(len(sample.token_ids))
-                            if sample.index < len(request.sample_ids):
-                                trace(
-                                    request.sample_ids[sample.index], "generated", version=lent.policy.version
-                                )
-                            yield pb.GenerateResponse(
-                                index=sample.index,
-                                token_ids=sample.token_ids,
-                                logprobs=sample.logprobs,
-                                truncated=sample.token_ids[-1] not in group.stop_token_ids,
-                                policy=lent.policy,
-                            )
+                used = policies.newest
+                output = policies.relay(used, policies.engine.generate(group, used.adapter))
+                async with aclosing(output) as samples:
+                    async for sample in samples:
+                        release_one()
+                        self._workload.count_sample(len(sample.token_ids))
+                        if sample.index < len(request.sample_ids):
+                            trace(request.sample_ids[sample.index], "generated", version=used.policy.version)
+                        yield pb.GenerateResponse(
+                            index=sample.index,
+                            token_ids=sample.token_ids,
+                            logprobs=sample.logprobs,
+                            truncated=sample.token_ids[-1] not in group.stop_token_ids,
+                            policy=used.policy,
+                        )
 
     async def LoadPolicy(
         self, parts: AsyncIterator[pb.LoadPolicyRequest], context: Any
@@ -67,9 +70,9 @@ class RolloutFront(RolloutServiceServicer):
             stream = aiter(parts)
             first = await anext(stream, None)
             if first is None or not first.HasField("header"):
-                raise InputError("The first message must be the adapter's header.")
-            with self._workload.swapping():
-                await self._adapters.receive(first.header, (part.chunk async for part in stream))
+                raise InputError("The first message must be the policy's header.")
+            with self._workload.loading():
+                await self._policies.receive(first.header, (part.chunk async for part in stream))
         return pb.LoadPolicyResponse()
 
 
@@ -86,6 +89,14 @@ def _checked(request: pb.GenerateRequest, context_length: int) -> GroupRequest:
         request.temperature == 0 or 0.01 <= request.temperature < math.inf
     ):  # vLLM would raise it silently
         raise InputError("temperature must be 0, or at least 0.01.")
+    if len(request.images) > _MAX_CONTEXT_IMAGES:
+        raise InputError(f"A prompt may have {_MAX_CONTEXT_IMAGES} images, not {len(request.images)}.")
+    images = list(request.images)
+    for number, image in enumerate(images, 1):
+        if len(image) > MAX_IMAGE_BYTES or not image_format(image):
+            raise InputError(
+                f"Image {number} must be a PNG, JPEG, WebP or GIF file of up to {MAX_IMAGE_BYTES >> 20} MiB."
+            )
     return GroupRequest(
         prompt_ids=list(request.prompt_ids),
         seeds=list(request.seeds),
@@ -93,4 +104,5 @@ def _checked(request: pb.GenerateRequest, context_length: int) -> GroupRequest:
         temperature=request.temperature,
         top_p=top_p,
         stop_token_ids=frozenset(request.stop_token_ids),
+        images=images,
     )

@@ -18,9 +18,10 @@ from judgeloop_common.files import read_text
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.v1 import rollout_pb2 as pb
-from judgeloop_rollout.adapters import Adapters, LoadedPolicy
 from judgeloop_rollout.admission import MAX_GROUP_SIZE
 from judgeloop_rollout.engines import Head
+from judgeloop_rollout.policies import LoadedPolicy, Policies
+from judgeloop_rollout.policies.adapters import Adapters
 from judgeloop_rollout.workload import Workload
 
 NEWEST = "policy"
@@ -37,10 +38,10 @@ class _UnknownModelError(InputError):
 
 
 class OpenAiFront:
-    def __init__(self, recipe: RolloutRecipe, workload: Workload, adapters: Adapters) -> None:
+    def __init__(self, recipe: RolloutRecipe, workload: Workload, policies: Policies) -> None:
         self._recipe = recipe
         self._workload = workload
-        self._adapters = adapters
+        self._policies = policies
         # A caller that stops reading holds its place in the engine, which would then look stalled.
         self._patience = min(recipe.rollout.stall_seconds / 2, 60)
         self.router = APIRouter(prefix="/v1")
@@ -56,11 +57,11 @@ class OpenAiFront:
             )
 
     async def models(self) -> Body:
-        """`policy` is always the newest version. The base model and loaded adapters have their own names."""
+        """`policy` is always the newest version. With LoRA, the base model and adapters have names too."""
         cards = [
             {"id": name, "object": "model", "created": 0, "owned_by": "judgeloop"} for name in self._models()
         ]
-        cards[0]["version"] = self._adapters.newest.policy.version
+        cards[0]["version"] = self._policies.newest.policy.version
         return {"object": "list", "data": cards}
 
     async def completions(self, body: Body) -> Response:
@@ -80,7 +81,7 @@ class OpenAiFront:
             raise InputError(f"{MAX_NAMED_ADAPTERS} adapters are loaded, which is the limit. Unload one.")
         config, weights = (self._allowed_file(folder, file) for file in (CONFIG_FILE, WEIGHTS_FILE))
         # The engine gets a copy, since vLLM dies if an adapter's folder is deleted under it.
-        with weights.open("rb") as file, self._workload.swapping():
+        with weights.open("rb") as file, self._workload.loading():
             digest = await asyncio.to_thread(hashlib.file_digest, file, "sha256")
             adapter = pb.Adapter(
                 config_json=read_text(config, "adapter's settings"), sha256=digest.hexdigest()
@@ -96,22 +97,29 @@ class OpenAiFront:
         return PlainTextResponse(f"Unloaded {name}.\n")
 
     def _models(self) -> dict[str, LoadedPolicy]:
-        base = LoadedPolicy(pb.Policy(), None)
-        return {NEWEST: self._adapters.newest, self._recipe.model.name: base} | self._adapters.named
+        return {NEWEST: self._policies.newest} | self._policies.others(self._recipe.model.name)
 
     async def _generate(self, route: str, body: Body) -> AsyncGenerator[Head | bytes]:
         name, samples = _text(body, "model"), 1 if body.get("n") is None else body["n"]
         if not (isinstance(samples, int) and 0 < samples <= MAX_GROUP_SIZE):
             raise InputError(f"`n` must be from 1 to {MAX_GROUP_SIZE}.")
         async with self._workload.admission.admit(samples):
+            await self._policies.settled()
             if name not in self._models():
                 raise _UnknownModelError(
                     f"There is no model `{name}`. There are: {', '.join(self._models())}."
                 )
-            with self._adapters.lend(self._models()[name]) as lent:
-                async with aclosing(self._adapters.engine.openai(route, body, lent.adapter)) as pieces:
-                    async for piece in pieces:
-                        yield piece
+            used = self._models()[name]
+            output = self._policies.relay(used, self._policies.engine.openai(route, body, used.adapter))
+            async with aclosing(output) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    @property
+    def _adapters(self) -> Adapters:
+        if not isinstance(self._policies, Adapters):
+            raise InputError("This service has `model.tuning: full`, so it serves no adapters.")
+        return self._policies
 
     def _allowed_file(self, folder: str, name: str) -> Path:
         allowed = self._recipe.rollout.lora_dir

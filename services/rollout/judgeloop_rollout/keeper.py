@@ -1,4 +1,4 @@
-"""Keeps an engine running: a vLLM that dies or freezes is started again, with its adapters."""
+"""Keeps an engine running: a vLLM that dies or freezes is started again."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ from judgeloop_common.errors import UnavailableError
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.serving import Server
 from judgeloop_common.stalls import dump_stacks, until_stalled
-from judgeloop_rollout.adapters import Adapters
 from judgeloop_rollout.engines import Engine
+from judgeloop_rollout.policies import Policies
 from judgeloop_rollout.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Keeper:
     recipe: RolloutRecipe
     server: Server
     workload: Workload
-    adapters: Adapters
+    policies: Policies
     _has_served: bool = False
 
     async def keep(self, open_engine: EngineOpener) -> NoReturn:
@@ -50,17 +50,17 @@ class Keeper:
             await next(asyncio.as_completed(ends))
         except asyncio.CancelledError:
             await self.server.drain()  # while the engine can still answer
-            await self.adapters.unload_all()
+            await self.policies.close()
             raise
         finally:
             for end in ends:
                 end.cancel()
-            self.adapters.detach()
+            self.policies.detach()
             self.workload.set_down("restart")
             await self.server.set_ready(False)
 
     async def _live(self, engine: Engine) -> NoReturn:
-        await self.adapters.attach(engine)
+        await self.policies.attach(engine)
         self._has_served, self.server.stalled = True, None
         self.workload.set_down(None)
         await self.server.set_ready()
@@ -68,17 +68,21 @@ class Keeper:
         await engine.died()
 
     async def _stalled(self, engine: Engine) -> NoReturn:
-        limit = self.recipe.rollout.stall_seconds
+        config = self.recipe.rollout
+
+        def limit() -> float:
+            return config.reload_seconds if self.policies.replacing else config.stall_seconds
 
         async def progress() -> object:
             with suppress(UnavailableError, TimeoutError):
-                async with asyncio.timeout(min(limit / 5, 4)):
+                async with asyncio.timeout(min(config.stall_seconds / 5, 4)):
                     counters = await engine.progress()
-                busy = self.workload.admission.running or self.adapters.loading
-                return (counters, self.adapters.loads) if busy else None
+                busy = self.workload.admission.running or self.policies.loading
+                return (counters, self.policies.loads) if busy else None
             return "no answer"
 
-        await until_stalled(progress, lambda: limit)
+        await until_stalled(progress, limit)
         self.server.stalled = "engine"
         dump_stacks()
-        raise UnavailableError(f"The engine stalled: it did no work for {limit:g} s (rollout.stall_seconds).")
+        key = "reload_seconds" if self.policies.replacing else "stall_seconds"
+        raise UnavailableError(f"The engine stalled: it did no work for {limit():g} s (rollout.{key}).")

@@ -24,9 +24,9 @@ class RolloutMetrics:
         self.version = Gauge(name("policy_version"), "The newest policy's version.", registry=registry)
         self.adapters = Gauge(name("loaded_adapters"), "Adapters on the engine.", registry=registry)
         self.restarts = Counter(name("engine_restarts"), "Restarts of the engine.", registry=registry)
-        self.swap_seconds = Histogram(
-            name("adapter_swap_seconds"),
-            "Receiving and loading an adapter.",
+        self.load_seconds = Histogram(
+            name("policy_load_seconds"),
+            "Receiving, loading and probing an adapter or full weights.",
             buckets=_SECONDS,
             registry=registry,
         )

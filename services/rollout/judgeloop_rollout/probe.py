@@ -1,4 +1,4 @@
-"""Checks that the engine computes what the learner does, before an adapter gets any work."""
+"""Checks that the engine computes what the learner does, before a policy gets any work."""
 
 import asyncio
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ async def top_logprobs(engine: Engine, prompts: Sequence[list[int]], adapter: st
     return await asyncio.gather(*map(ask, prompts))
 
 
-async def require_agreement(engine: Engine, probe: pb.Probe, adapter: str) -> None:
+async def require_agreement(engine: Engine, probe: pb.Probe, adapter: str | None) -> None:
     lengths, longest = probe.prefix_lengths, min(len(probe.token_ids), engine.context_length - 1)
     if not (
         0 < len(lengths) == len(probe.top_logprobs) <= _MAX_PREFIXES

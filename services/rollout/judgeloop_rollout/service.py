@@ -1,22 +1,24 @@
-"""Puts the rollout service together: the server, the engine, and the adapters on it."""
+"""Puts the rollout service together: the server, the engine, and the policies on it."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from judgeloop_common.errors import require_extra
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import rollout_pb2, rollout_pb2_grpc
-from judgeloop_rollout.adapter_folder import adapter_folder
-from judgeloop_rollout.adapters import Adapters
 from judgeloop_rollout.engines import Engine
-from judgeloop_rollout.engines.vllm_launch import open_vllm
+from judgeloop_rollout.engines.vllm.launch import open_vllm
 from judgeloop_rollout.grpc_front import RolloutFront
 from judgeloop_rollout.http_front import OpenAiFront
 from judgeloop_rollout.keeper import EngineOpener, Keeper
 from judgeloop_rollout.metrics import RolloutMetrics
+from judgeloop_rollout.policies import Policies
+from judgeloop_rollout.policies.adapter_folder import adapter_folder
+from judgeloop_rollout.policies.adapters import Adapters
+from judgeloop_rollout.policies.full_weights import FullWeights
 from judgeloop_rollout.workload import Workload
 
 
@@ -38,14 +40,22 @@ async def serve(
 ) -> None:
     """Serve until cancelled, or until the engine cannot be kept alive."""
     server = Server("rollout", recipe.rollout, rollout_pb2.DESCRIPTOR)
-    with adapter_folder(recipe.rollout.adapter_dir) as folder:
-        adapters = Adapters(folder)
-        workload = Workload(recipe.rollout.batch_size, RolloutMetrics(server.registry), adapters)
+    with _policies(recipe) as policies:
+        workload = Workload(recipe.rollout.batch_size, RolloutMetrics(server.registry), policies)
         rollout_pb2_grpc.add_RolloutServiceServicer_to_server(
-            RolloutFront(recipe, workload, adapters), server.grpc
+            RolloutFront(recipe, workload, policies), server.grpc
         )
-        server.app.include_router(OpenAiFront(recipe, workload, adapters).router)
+        server.app.include_router(OpenAiFront(recipe, workload, policies).router)
         async with server.listening(announce):
-            await Keeper(recipe, server, workload, adapters).keep(
+            await Keeper(recipe, server, workload, policies).keep(
                 open_engine or ENGINES[recipe.rollout.engine]
             )
+
+
+@contextmanager
+def _policies(recipe: RolloutRecipe) -> Iterator[Policies]:
+    if recipe.model.tuning == "full":
+        yield FullWeights(starts_on_base=not recipe.rollout.vllm.url)
+    else:
+        with adapter_folder(recipe.rollout.adapter_dir) as folder:
+            yield Adapters(folder)

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from judgeloop_common.ledger import COMPUTE, STARTUP
-from judgeloop_rollout.adapters import Adapters
 from judgeloop_rollout.admission import Admission
 from judgeloop_rollout.metrics import RolloutMetrics
+from judgeloop_rollout.policies import Policies
 
 
 class Workload:
-    def __init__(self, capacity: int, metrics: RolloutMetrics, adapters: Adapters) -> None:
+    def __init__(self, capacity: int, metrics: RolloutMetrics, policies: Policies) -> None:
         self.metrics = metrics
         self.admission = Admission(capacity, self._note_activity)
         self.samples = 0
-        self._swapping = 0
+        self._loading = 0
         self._down_for: str | None = STARTUP
         metrics.queue.labels("waiting").set_function(lambda: self.admission.waiting)
         metrics.queue.labels("running").set_function(lambda: self.admission.running)
-        metrics.version.set_function(lambda: adapters.newest.policy.version)
-        metrics.adapters.set_function(lambda: adapters.loaded)
+        metrics.version.set_function(lambda: policies.newest.policy.version)
+        metrics.adapters.set_function(lambda: policies.loaded_adapters)
 
     def count_sample(self, tokens: int) -> None:
         self.samples += 1
@@ -27,14 +27,14 @@ class Workload:
         self.metrics.tokens.labels("generated").inc(tokens)
 
     @contextmanager
-    def swapping(self) -> Iterator[None]:
-        self._swapping += 1
+    def loading(self) -> Iterator[None]:
+        self._loading += 1
         self._note_activity()
         try:
-            with self.metrics.swap_seconds.time():
+            with self.metrics.load_seconds.time():
                 yield
         finally:
-            self._swapping -= 1
+            self._loading -= 1
             self._note_activity()
 
     def set_down(self, cause: str | None) -> None:
@@ -42,5 +42,5 @@ class Workload:
         self._note_activity()
 
     def _note_activity(self) -> None:
-        idle_cause = "publishing" if self._swapping else "trainer"
+        idle_cause = "publishing" if self._loading else "trainer"
         self.metrics.ledger.switch(self._down_for or (COMPUTE if self.admission.running else idle_cause))

@@ -52,9 +52,9 @@ class Engine(Protocol):
         """Forget an adapter that no request uses."""
 
     async def reload(self, folder: Path) -> None:
-        """Replace all weights by those of the Hugging Face model in `folder`, which may be deleted afterwards.
+        """Take all weights from the Hugging Face model in `folder`, which may be deleted afterwards.
 
-        Requests in flight pause, and go on under the new weights.
+        Requests in flight pause, and go on under the new weights. After an error they may be any mix.
         """
 
     def openai(self, route: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Head | bytes]:

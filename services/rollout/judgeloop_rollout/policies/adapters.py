@@ -1,21 +1,19 @@
-"""Policy versions on an engine: receiving one, lending the newest, and retiring the rest."""
+"""Policies as adapters: receiving one, keeping those that requests use, and retiring the rest."""
 
 import asyncio
 import hashlib
 import logging
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
-from typing import Any
 
 from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE, require_plain_lora
-from judgeloop_common.rpc import STARTING
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_rollout.engines import Engine
+from judgeloop_rollout.policies import LoadedPolicy, Piece, Policies
 from judgeloop_rollout.probe import require_agreement
 
 log = logging.getLogger(__name__)
@@ -23,35 +21,15 @@ log = logging.getLogger(__name__)
 MAX_ADAPTER_BYTES = 16 * 2**30
 
 
-@dataclass(eq=False)
-class LoadedPolicy:
-    policy: pb.Policy
-    adapter: str | None
-    users: int = 0
-
-
-class Adapters:
-    """Outlives the engine: after a restart, `attach` loads what was in use again."""
-
+class Adapters(Policies):
     def __init__(self, folder: Path) -> None:
-        self.newest = LoadedPolicy(pb.Policy(), None)
+        super().__init__()
         self.named: dict[str, LoadedPolicy] = {}
         """Those that people have loaded over HTTP, which training never samples from."""
-        self.loaded = 0
-        self.loading = 0
-        self.loads = 0
-        """That the engine has completed. One that it failed or is stuck in is no sign of life."""
-        self._engine: Engine | None = None
         self._folder = folder
-        self._tasks: set[asyncio.Task[Any]] = set()
-
-    @property
-    def engine(self) -> Engine:
-        if self._engine is None:
-            raise UnavailableError(STARTING)
-        return self._engine
 
     async def attach(self, engine: Engine) -> None:
+        """Load what was in use again."""
         for kept in (self.newest, *self.named.values()):
             if kept.adapter:
                 with self._engine_loading():
@@ -61,27 +39,31 @@ class Adapters:
                     await engine.load(kept.adapter, folder)
         self._engine = engine
 
-    def detach(self) -> None:
-        self._engine = None
+    async def settled(self) -> None:
+        """A new adapter is loaded beside the others, so there is nothing to wait for."""
 
-    def has(self, wanted: pb.Policy) -> bool:
-        newest = self.newest.policy
-        return newest.lineage == wanted.lineage and newest.version >= wanted.version
+    def others(self, base_name: str) -> dict[str, LoadedPolicy]:
+        return {base_name: LoadedPolicy()} | self.named
 
-    @contextmanager
-    def lend(self, lent: LoadedPolicy) -> Iterator[LoadedPolicy]:
-        """The policy stays loaded until the block ends, however many newer ones arrive."""
-        lent.users += 1
+    async def relay(self, used: LoadedPolicy, output: AsyncGenerator[Piece]) -> AsyncGenerator[Piece]:
+        """The adapter stays loaded until the request ends, however many newer ones arrive."""
+        used.users += 1
         try:
-            yield lent
+            async with aclosing(output):
+                async for piece in output:
+                    yield piece
         finally:
-            lent.users -= 1
-            self._retire_if_unused(lent)
+            used.users -= 1
+            self._retire_if_unused(used)
 
     async def receive(
         self, header: pb.PolicyHeader, chunks: AsyncIterator[bytes], name: str | None = None
     ) -> None:
         """Load an adapter as the newest policy, or under `name`."""
+        if not header.HasField("adapter"):
+            raise InputError(
+                "This replica takes only adapters. For full weights, give it `model.tuning: full`."
+            )
         require_plain_lora(header.adapter.config_json)
         adapter = _new_name(header.policy)
         try:
@@ -95,17 +77,16 @@ class Adapters:
     def forget(self, name: str) -> None:
         self._retire_if_unused(self.named.pop(name))
 
-    async def unload_all(self) -> None:
+    async def close(self) -> None:
         """Leave no adapter behind on an attached server."""
-        last, self.newest = self.newest, LoadedPolicy(pb.Policy(), None)
+        last, self.newest = self.newest, LoadedPolicy()
         self._retire_if_unused(last)
         for name in list(self.named):
             self.forget(name)
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=2)
+        await super().close()
 
     async def _activate(self, header: pb.PolicyHeader, adapter: str, name: str | None) -> None:
-        self.loaded += 1
+        self.loaded_adapters += 1
         spare = LoadedPolicy(header.policy, adapter)
         try:
             engine = self.engine
@@ -116,20 +97,11 @@ class Adapters:
             if engine is not self.engine:
                 raise UnavailableError("The engine restarted while the adapter was loading.")
             if name is not None:
-                spare, self.named[name] = self.named.get(name, LoadedPolicy(pb.Policy(), None)), spare
-            elif not (header.policy.lineage and self.has(header.policy)):  # else sent twice, or overtaken
+                spare, self.named[name] = self.named.get(name, LoadedPolicy()), spare
+            elif not self._is_stale(header.policy):
                 spare, self.newest = self.newest, spare
         finally:
             self._retire_if_unused(spare)
-
-    @contextmanager
-    def _engine_loading(self) -> Iterator[None]:
-        self.loading += 1
-        try:
-            yield
-            self.loads += 1
-        finally:
-            self.loading -= 1
 
     def _retire_if_unused(self, loaded: LoadedPolicy) -> None:
         if loaded.adapter and not loaded.users and loaded not in (self.newest, *self.named.values()):
@@ -142,14 +114,8 @@ class Adapters:
             await self.engine.unload(adapter)
         except JudgeloopError as error:
             log.info("The adapter %s was not unloaded: %s", adapter, error)
-        self.loaded -= 1
+        self.loaded_adapters -= 1
         shutil.rmtree(self._folder / adapter, ignore_errors=True)
-
-    def _track(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
 
 def _new_name(policy: pb.Policy) -> str:

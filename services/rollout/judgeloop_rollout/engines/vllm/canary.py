@@ -1,19 +1,17 @@
 """An adapter with the same tensors as another but large random weights, written without torch."""
 
-import json
 import random
 import shutil
 import struct
 from pathlib import Path
-from typing import Any
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from judgeloop_rollout.tensor_files import Header, read_header
 
 PROMPTS = [list(range(start, start + 8)) for start in (10, 50, 90, 130)]
 
 _LEAST_EFFECT = 1e-3
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _NOISE_VALUES = 65_521  # a prime, so that no two rows of a matrix are the same
 _ENCODINGS = {
     "F32": lambda value: struct.pack("<f", value),
@@ -24,7 +22,8 @@ _ENCODINGS = {
 
 def layout(folder: Path) -> str:
     """The names, shapes and formats of the adapter's tensors."""
-    return str(sorted((name, entry["shape"], entry["dtype"]) for name, entry in _header(folder)[1].items()))
+    tensors = _header(folder).tensors
+    return str(sorted((name, entry["shape"], entry["dtype"]) for name, entry in tensors.items()))
 
 
 def write_loud_copy(folder: Path, copy: Path) -> None:
@@ -50,20 +49,8 @@ def had_effect(plain: list[float], adapted: list[float], plain_again: list[float
     return effect > max(_LEAST_EFFECT, 3 * noise)
 
 
-def _header(folder: Path) -> tuple[bytes, dict[str, Any]]:
-    """A safetensors file begins with the length of a JSON object that places each tensor."""
-    path = folder / WEIGHTS_FILE
-    try:
-        with path.open("rb") as file:
-            head = file.read(8)
-            head += file.read(min(int.from_bytes(head, "little"), _MAX_HEADER_BYTES))
-        entries = {name: entry for name, entry in json.loads(head[8:]).items() if name != "__metadata__"}
-        data_bytes = path.stat().st_size - len(head)
-        places = [(entry["dtype"], *entry["data_offsets"], entry["shape"]) for entry in entries.values()]
-        if places and all(
-            dtype in _ENCODINGS and 0 <= start <= end <= data_bytes for dtype, start, end, _ in places
-        ):
-            return head, entries
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise InputError("The adapter is not a safetensors file of 16- or 32-bit floats.")
+def _header(folder: Path) -> Header:
+    header = read_header(folder / WEIGHTS_FILE)
+    if header is None or any(entry["dtype"] not in _ENCODINGS for entry in header.tensors.values()):
+        raise InputError("The adapter is not a safetensors file of 16- or 32-bit floats.")
+    return header

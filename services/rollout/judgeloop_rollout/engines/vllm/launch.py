@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 from huggingface_hub import hf_hub_download
@@ -19,53 +20,59 @@ from judgeloop_common.files import read_text
 from judgeloop_common.peft_files import CONFIG_FILE
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.vllm_server import start_vllm
-from judgeloop_rollout.engines.vllm import VllmEngine
+from judgeloop_rollout.engines.vllm.connection import Connection
+from judgeloop_rollout.engines.vllm.engine import VllmEngine
 
 log = logging.getLogger(__name__)
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _PROBE_PLACES = 16
 """Beyond the batch, so that a new version's probe does not wait for long samples to end."""
+_IMAGE_FLAGS = [
+    "--enable-scale-out",  # the routes for token ids with images
+    *("--limit-mm-per-prompt", '{"video": 0}'),  # or memory is set aside for the largest video
+    *("--allowed-media-domains", "none.invalid"),  # or it would fetch any URL that a chat request names
+]
 
 
 @asynccontextmanager
 async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
-    config = recipe.rollout.vllm
+    config, full = recipe.rollout.vllm, recipe.model.tuning == "full"
     async with AsyncExitStack() as stack:
         server = None
         if config.url:
             url, key = config.url.rstrip("/").removesuffix("/v1"), os.environ.get(config.api_key_env)
         else:
+            settings = await asyncio.to_thread(_model_settings, recipe.model.name)
             if config.max_model_len is None and recipe.data is not None:
                 longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
                 if recipe.environments:
                     wanted = max(environment.max_tokens for environment in recipe.environments.values())
-                    context = await asyncio.to_thread(_context, recipe.model.name)
+                    context = settings.get("text_config", settings).get("max_position_embeddings") or math.inf
                     longest = max(longest, int(min(wanted, context)))
                 config = config.model_copy(update={"max_model_len": longest})
-            env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-            server = await stack.enter_async_context(
-                start_vllm(config, recipe.model.name, _flags(recipe), env)
-            )
+            env = {"VLLM_SERVER_DEV_MODE" if full else "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+            flags = _flags(recipe) + ([] if full else _adapter_flags(recipe))
+            flags += _IMAGE_FLAGS if "vision_config" in settings else []
+            server = await stack.enter_async_context(start_vllm(config, recipe.model.name, flags, env))
             url, key = server.url, server.api_key
         http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             # vLLM drops an idle connection after 5 s, and a request that raced it would be lost.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         )
-        engine = VllmEngine(
-            await stack.enter_async_context(http), url, server, recipe.model.dtype == "float32"
-        )
-        await _connect(engine, recipe.model.name, 0 if server else config.start_timeout_seconds)
+        connection = Connection(await stack.enter_async_context(http), url)
+        engine = VllmEngine(connection, server, recipe.model.dtype == "float32")
+        await _connect(engine, recipe.model.name, full, 0 if server else config.start_timeout_seconds)
         yield engine
 
 
-async def _connect(engine: VllmEngine, model: str, patience_seconds: float) -> None:
+async def _connect(engine: VllmEngine, model: str, reloads: bool, patience_seconds: float) -> None:
     """An attached server may still be starting."""
     deadline = time.monotonic() + patience_seconds
     for attempt in itertools.count():
         try:
-            await engine.connect(model)
+            await engine.connect(model, reloads)
             return
         except UnavailableError as error:
             if time.monotonic() > deadline:
@@ -75,24 +82,26 @@ async def _connect(engine: VllmEngine, model: str, patience_seconds: float) -> N
             await asyncio.sleep(1)
 
 
-def _context(model: str) -> float:
-    """Read without transformers, which an image for vLLM need not give this service."""
+def _model_settings(model: str) -> dict[str, Any]:
+    """Its config.json, read without transformers, which an image for vLLM need not give this service."""
     try:
         file = Path(model, "config.json") if Path(model).is_dir() else hf_hub_download(model, "config.json")
-        config = json.loads(Path(file).read_text())
-        return int(config.get("text_config", config)["max_position_embeddings"])
-    except (OSError, ValueError, KeyError, TypeError):  # vLLM will say what is wrong with the model
-        return math.inf
+        return dict(json.loads(Path(file).read_text()))
+    except (OSError, ValueError, TypeError):  # vLLM will say what is wrong with the model
+        return {}
+
+
+def _adapter_flags(recipe: RolloutRecipe) -> list[str]:
+    rank = recipe.model.lora.rank
+    if recipe.model.adapter:
+        rank = json.loads(read_text(recipe.model.adapter / CONFIG_FILE, "adapter's settings"))["r"]
+    flags = ["--enable-lora", "--max-loras", str(recipe.train.max_staleness + 2)]
+    return [*flags, "--max-lora-rank", str(next((size for size in _RANKS if size >= rank), rank))]
 
 
 def _flags(recipe: RolloutRecipe) -> list[str]:
     model = recipe.model
-    rank = model.lora.rank
-    if model.adapter:
-        rank = json.loads(read_text(model.adapter / CONFIG_FILE, "adapter's settings"))["r"]
-    flags = ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching", "--enable-lora"]
-    flags += ["--max-lora-rank", str(next((size for size in _RANKS if size >= rank), rank))]
-    flags += ["--max-loras", str(recipe.train.max_staleness + 2)]
+    flags = ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching"]
     flags += ["--max-num-seqs", str(recipe.rollout.batch_size + _PROBE_PLACES)]
     if model.dtype != "auto":
         flags += ["--dtype", model.dtype]

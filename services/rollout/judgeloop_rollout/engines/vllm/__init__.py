@@ -1,0 +1,1 @@
+"""vLLM as the engine, reached over HTTP only."""
