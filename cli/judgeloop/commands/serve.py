@@ -39,9 +39,7 @@ def learner(arguments: RecipeAndOverrides = None, env_file: EnvFiles = None) -> 
 
 
 def register(app: typer.Typer) -> None:
-    serve = typer.Typer(
-        help="Run one of the three services, or a further node of the learner.", no_args_is_help=True
-    )
+    serve = typer.Typer(help="Run one service, or a further node of the learner.", no_args_is_help=True)
     for command in (judge, rollout, trainer, learner):
         serve.command()(command)
     app.add_typer(serve, name="serve", rich_help_panel="Train")

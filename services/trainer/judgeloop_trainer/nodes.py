@@ -1,4 +1,4 @@
-"""A machine of the learner: its ranks' process, and `judgeloop serve learner` for those beyond the trainer's."""
+"""A machine of the learner: the process of its ranks, and `judgeloop serve learner` on a further one."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from judgeloop_common.auth import TOKEN_VARIABLE, environment_token, is_loopback
+from judgeloop_common.auth import TOKEN_VARIABLE, environment_token
 from judgeloop_common.errors import InputError
 from judgeloop_common.files import write_atomically
 from judgeloop_common.processes import child_process
@@ -79,7 +79,6 @@ def _find_trainer(run_dir: Path, key: str) -> tuple[Link, str, int] | None:
             return dial(host, invitation["port"], key, Hello(None)), host, invitation["port"]
         except PermissionError:
             raise InputError(f"The trainer at {host} has another {TOKEN_VARIABLE}.") from None
-        except (OSError, EOFError) as error:  # as when the file is that of a trainer that has ended
-            advice = " Set trainer.host, if it is on another machine." if is_loopback(host) else ""
-            log.debug("No trainer answers at %s: %s.%s", host, error, advice)
+        except (OSError, EOFError):
+            continue  # as when the file is that of a trainer that has ended
     return None

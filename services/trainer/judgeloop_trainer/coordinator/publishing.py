@@ -13,9 +13,7 @@ from judgeloop_trainer.coordinator.learner import RemoteLearner
 from judgeloop_trainer.coordinator.pipeline import Pipeline
 from judgeloop_trainer.learner.messages import Adapter
 
-_PROBE_TEXT = (
-    "The ferry left at seven, so we waited by the harbour wall and talked about what to cook for dinner."
-)
+_PROBE_TEXT = "The ferry left at seven, so we waited by the harbour wall and talked about dinner."
 _PROBE_TOKENS = 20
 _FIRST_PREFIX = 9
 

@@ -124,7 +124,7 @@ class Ranks:
         host, port = listener.getsockname()[:2]
         wanted = self._recipe.train.nodes - 1
         nodes.invite(self._recipe.run_dir, _own_names() if host in ("0.0.0.0", "::") else [host], port)
-        log.info("Waiting for %d more nodes, which run `judgeloop serve learner`", wanted)
+        log.info("Waiting on %s (trainer.host) for %d nodes that run `judgeloop serve learner`", host, wanted)
         await self._accept(listener, until=lambda: len(self._nodes) == wanted)
         address = own_address(self._nodes[0])
         with _listen(host) as probe:

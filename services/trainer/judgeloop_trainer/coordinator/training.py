@@ -113,7 +113,7 @@ class StepTrainer:
                             Completion(sample.tokens, sample.logprobs, advantage, weight, turns=sample.turns)
                         )
             result.advantages[group.id] = values
-            lessons.append(_Lesson(bundle(group.prompt_ids, completions), lengths))
+            lessons.append(_Lesson(bundle(group, completions), lengths))
         return lessons
 
     def _refuse_many_failures(self, step: Step) -> None:

@@ -73,7 +73,7 @@ def _explained(error: Exception, method: str) -> Exception:
     traceback.print_exception(error)
     if isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower():
         return UnavailableError(
-            f"The learner's ranks lost each other in `{method}` (train.collective_seconds): {summarize(error)}"
+            f"The ranks lost each other in `{method}` (train.collective_seconds): {summarize(error)}"
         )
     return JudgeloopError(f"The learner failed in `{method}`: {summarize(error)}")
 

@@ -26,11 +26,9 @@ class FullWeights:
 
     def write(self, folder: Path) -> None:
         """As a model that an engine loads, in the format that it computes in."""
-        state = self._model.state_dict(keep_vars=True)
-        first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-        gathered = ranks.gather({n: t for n, t in state.items() if first_names[id(t)] == n}, self._dtype)
-        if ranks.is_first():  # tied weights stay one tensor, which transformers then stores once
-            write_model(self._model, folder, {n: gathered[first_names[id(t)]] for n, t in state.items()})
+        tensors = ranks.gather(self._model.state_dict(), self._dtype)
+        if ranks.is_first():
+            write_model(self._model, folder, tensors)
 
     def save(self, folder: Path) -> None:
         save_shards(self._trained(), folder / WEIGHT_SHARDS)

@@ -54,7 +54,7 @@ def _sloped(
     """Under a frozen head, a token's logprob depends only on its own hidden state.
 
     So its slope is taken while the chunk's logits exist, and only the slope, which is as small as the hidden
-    state, is kept for the backward pass. The softmax's slopes are written out, which halves autograd's passes.
+    state, is kept for the backward pass. The softmax's slopes are written out, which halves their cost.
     """
     leaf = states.detach().requires_grad_(states.requires_grad)
     logits = head(leaf)

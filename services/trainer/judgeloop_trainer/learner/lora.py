@@ -32,6 +32,11 @@ class Lora:
         for module in model.modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.cast_input_dtype_enabled = False  # autocast would only cast it back
+        # PEFT would hand out copies of sharded weights, so learn its names for them while they are whole.
+        self._model = model
+        own_names = {tensor.data_ptr(): name for name, tensor in model.named_parameters()}
+        stored = peft.get_peft_model_state_dict(self._peft, save_embedding_layers=False)
+        self._names = {name: own_names[tensor.data_ptr()] for name, tensor in stored.items()}
         if settings.adapter:
             self.load(settings.adapter)
 
@@ -65,7 +70,7 @@ class Lora:
             ranks.fill(tensor, stored[name])
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        return dict(peft.get_peft_model_state_dict(self._peft, save_embedding_layers=False))
+        return {stored: self._model.get_parameter(own) for stored, own in self._names.items()}
 
 
 def _new_config(model: Any, settings: PolicySettings) -> peft.LoraConfig:

@@ -110,13 +110,13 @@ class Policy:
         if self.obstacle is None:
             return self._shared_forward(row, self.attention(row.layout, self.device))
         sequences = [torch.from_numpy(places(row.layout, path)).to(self.device) for path in row.sequences]
+        nothing, lacking = torch.zeros_like(row.input_ids[:, :1]), ranks.shortfall(len(sequences))
         with self._autocast():
             passes = [
                 self._forward(**self._inputs.of_sequence(row.input_ids[:, each], images))
                 for each, images in zip(sequences, row.images, strict=True)
             ]
-            nothing = torch.zeros_like(row.input_ids[:, :1])
-            fillers = [self._forward(input_ids=nothing) for _ in range(ranks.shortfall(len(passes)))]
+            fillers = [self._forward(input_ids=nothing) for _ in range(lacking)]
         hidden = passes[0].new_zeros(row.input_ids.shape[1], passes[0].shape[1])
         for each, states in zip(sequences, passes, strict=True):
             hidden = hidden.index_copy(0, each, states)

@@ -85,12 +85,15 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def gather(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Whole tensors in the first rank's main memory. The other ranks help, and get none."""
+    """Whole copies in the first rank's main memory. The other ranks help, and get none.
+
+    Tied weights are copied apart, and so stored twice. vLLM needs that to reload its output layer.
+    """
     gathered = {}
     for name, tensor in tensors.items():
         tensor = whole(tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype))
         if is_first():
-            gathered[name] = tensor.cpu()
+            gathered[name] = tensor.to("cpu", copy=True)
     return gathered
 
 
