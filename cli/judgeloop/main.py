@@ -24,6 +24,8 @@ from judgeloop.commands import (
 from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError
 from judgeloop_common.logs import configure_logs
 
+_COMMANDS = (run, serve, launch, check, audit, prepare, control, report, infer, evaluate, compare, merge)
+"""In the order of --help."""
 _QUIET_LIBRARIES = {
     "GRPC_VERBOSITY": "ERROR",
     "GRPC_ENABLE_FORK_SUPPORT": "0",  # children exec at once
@@ -52,21 +54,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(_options)
-    # In the order of --help.
-    for module in (
-        run,
-        serve,
-        launch,
-        check,
-        audit,
-        prepare,
-        control,
-        report,
-        infer,
-        evaluate,
-        compare,
-        merge,
-    ):
+    for module in _COMMANDS:
         module.register(app)
     return app
 

@@ -20,7 +20,6 @@ spec:
       labels: {app.kubernetes.io/component: trainer}
     spec:
       restartPolicy: Never
-      hostname: judgeloop-run-trainer  # its Service's name, so that the learner's other nodes can resolve it
       terminationGracePeriodSeconds: 600  # for the last checkpoint
       containers:
         - name: judgeloop
@@ -43,7 +42,6 @@ metadata:
   labels: {app.kubernetes.io/component: trainer}
 spec:
   clusterIP: None
-  publishNotReadyAddresses: true
   selector: {app.kubernetes.io/component: trainer}
   ports:
     - {name: http, port: 6030}

@@ -220,7 +220,6 @@ def test_a_learner_on_several_nodes_gets_pods_like_the_trainers_and_a_shared_vol
         *[("learner", "8", "4", None, True)] * 2,
         *[("rollout", "4", "1", True, False)] * 2,
     ]
-    assert pods["trainer"][0]["spec"]["hostname"] == space.get("service", "trainer")[0]["metadata"]["name"]
     assert pods["learner"][0]["spec"]["terminationGracePeriodSeconds"] == 600
     assert space.variables("learner")["JUDGELOOP_TOKEN"] == space.variables("trainer")["JUDGELOOP_TOKEN"]
     assert len(space.get("networkpolicy", "learner")) == 1
@@ -300,8 +299,8 @@ def start_in_docker(pod, space, engine, files):
     """What a node would do with this pod, as far as Docker can. Returns the container's name."""
     spec, service = pod["spec"], pod["metadata"]["labels"]["app.kubernetes.io/component"]
     [container] = spec["containers"]
-    [name] = [each["metadata"]["name"] for each in space.get("service", service)]
     options = [f"--user={spec['securityContext']['runAsUser']}", "--read-only", "--cap-drop=ALL"]
+    options += [f"--network-alias={each['metadata']['name']}" for each in space.get("service", service)]
     options += [f"--env={key}={value}" for key, value in space.variables(service).items()]
     volumes = {volume["name"]: volume for volume in spec["volumes"]}
     for mount in container["volumeMounts"]:
@@ -316,14 +315,15 @@ def start_in_docker(pod, space, engine, files):
                 f"--volume={files / claim['claimName']}:{target}:{'ro' if claim.get('readOnly') else 'rw'}"
             )
     options += ["--env=OMP_NUM_THREADS=1", f"--workdir={container['workingDir']}", f"--network={space.name}"]
-    started = engine.docker(
-        "run", "--detach", f"--network-alias={name}", *options, container["image"], *container["args"]
-    )
+    started = engine.docker("run", "--detach", *options, container["image"], *container["args"])
     return started.stdout.strip()
 
 
 @pytest.mark.deploy
-def test_the_admitted_pods_train_and_resume_when_docker_runs_them(space, compose, engine, folder):
+@pytest.mark.parametrize(("nodes", "tuning"), [(1, "lora"), (2, "full")])
+def test_the_admitted_pods_train_and_resume_when_docker_runs_them(
+    space, compose, engine, folder, nodes, tuning
+):
     mine = folder / "mine"  # no container sees this
     mine.mkdir()
     (mine / "grader.py").write_text(
@@ -335,6 +335,8 @@ def test_the_admitted_pods_train_and_resume_when_docker_runs_them(space, compose
         folder / "model",
         judge={"tasks": {"task": {"grader": "python", "file": "grader.py", "function": "score"}}},
         kubernetes={"claims": {"model": "../model"}},
+        model={"tuning": tuning},
+        train={"nodes": nodes},
     )
     compose.configure(JUDGELOOP_JUDGE_IMAGE="judge")
     compose("build")
@@ -348,8 +350,10 @@ def test_the_admitted_pods_train_and_resume_when_docker_runs_them(space, compose
         (folder / "recipe.yaml").write_text(project["data"]["recipe.yaml"])
         for key, value in project["binaryData"].items():
             (folder / key).write_bytes(base64.b64decode(value))
-        wait_for(lambda: len(space.waiting_pods()) == 3)
-        pods = [space.waiting_pods(service)[0] for service in ("trainer", "judge", "rollout")]
+        wait_for(lambda: len(space.waiting_pods()) == 2 + nodes)
+        pods = [
+            pod for role in ("trainer", "learner", "judge", "rollout") for pod in space.waiting_pods(role)
+        ]
         containers = [start_in_docker(pod, space, engine, folder) for pod in pods]
         code = int(engine.docker("wait", containers[0]).stdout)
         logs = [engine.docker("logs", container).stderr for container in containers]

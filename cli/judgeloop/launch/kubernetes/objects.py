@@ -80,8 +80,7 @@ class Run:
         """Copies of the trainer's pod, so that an overlay's changes to it reach all the learner's nodes."""
         pod = copy.deepcopy(trainer["spec"]["template"])
         labels = pod["metadata"]["labels"] = pod["metadata"]["labels"] | {_COMPONENT: "learner"}
-        for key in ("hostname", "restartPolicy"):
-            pod["spec"].pop(key, None)
+        pod["spec"]["restartPolicy"] = "Always"
         deployment = {
             "apiVersion": "apps/v1",
             "kind": "Deployment",
