@@ -1,13 +1,33 @@
 """`judgeloop serve`: one service in this process."""
 
+from typing import Annotated
+
 import typer
 
 from judgeloop.arguments import Announce, EnvFiles, RecipeAndOverrides, split_recipe
 from judgeloop.lifetime import run_service
-from judgeloop.serve_judge import judge
 from judgeloop_common.announcement import announcement_file
 from judgeloop_common.errors import require_extra
-from judgeloop_common.recipe import Recipe, RolloutRecipe, load_recipe
+from judgeloop_common.recipe import JudgeRecipe, Recipe, RolloutRecipe, load_recipe
+
+Tasks = Annotated[
+    list[str] | None, typer.Option("--task", metavar="NAME", help="Serve only this task. May be repeated.")
+]
+
+
+def judge(
+    arguments: RecipeAndOverrides = None,
+    task: Tasks = None,
+    env_file: EnvFiles = None,
+    announce: Announce = None,
+) -> None:
+    """Score responses over HTTP and gRPC. Without a recipe, the environment names the model."""
+    recipe = load_recipe(JudgeRecipe, *split_recipe(arguments))
+    from judgeloop_judge.catalog import narrowed
+    from judgeloop_judge.service import serve
+
+    config = narrowed(recipe.judge, task) if task else recipe.judge
+    run_service("judge", serve(config, announce or announcement_file(recipe.discovery, "judge")))
 
 
 def rollout(
