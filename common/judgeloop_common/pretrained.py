@@ -62,7 +62,7 @@ def pick_device(name: str) -> torch.device:
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
 
 
 def model_class(config: Any) -> Any:
@@ -111,13 +111,14 @@ def load_causal_lm(
 
 
 def stored_quantization(config: Any) -> str | None:
-    """How the checkpoint itself is quantised: `nf4`, or another method's name, such as `awq` or `fp8`."""
-    stored = getattr(config, "quantization_config", None)
+    """How a checkpoint or a loaded model is quantised: `nf4`, or another method, such as `awq` or `fp8`."""
+    stored = config.to_dict().get("quantization_config")
     if not stored:
         return None
     if stored.get("load_in_4bit"):
         return str(stored.get("bnb_4bit_quant_type", "fp4"))
-    return str(stored.get("quant_method", "bitsandbytes"))
+    method = stored.get("quant_method", "bitsandbytes")
+    return str(getattr(method, "value", method))
 
 
 def _nf4_config(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
@@ -154,7 +155,7 @@ def sharing_obstacle(model: Any) -> str | None:
     Sharing replaces the attention function, so it is exact only where that function is plain causal
     attention and nothing else mixes tokens.
     """
-    config, decoder = model.config.get_text_config(), language_model(model)
+    config, parts = model.config.get_text_config(), (model, language_model(model))
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
     if kinds:
         return f"it has {' and '.join(sorted(kinds))} layers"
@@ -162,9 +163,9 @@ def sharing_obstacle(model: Any) -> str | None:
         return "its attention has a window"
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "alibi", None):
         return "it alters its attention scores"
-    if getattr(decoder, "_is_stateful", False):
+    if any(getattr(part, "_is_stateful", False) for part in parts):
         return "it has recurrent layers"
-    if not (decoder._supports_attention_backend and decoder._supports_sdpa):
+    if not all(part._supports_attention_backend and part._supports_sdpa for part in parts):
         return "its attention function cannot be replaced"
     return None
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from judgeloop_common.errors import InputError
-from judgeloop_trainer.research.adapters import find_adapter
 from judgeloop_trainer.research.runs import pick_checkpoint
+from judgeloop_trainer.research.saved import find_saved
 from tests.support.models import CHAT_TEMPLATE, save_random_adapter, save_tiny_model
 
 
@@ -112,7 +112,7 @@ def test_a_run_gives_its_best_checkpoint_and_its_own_chat_template(cli, write, t
 def test_a_recipe_beside_an_adapter_does_not_make_a_run(adapter, write):
     write("recipe.yaml", {"model": {"name": "another"}})
     write("adapter/recipe.yaml", {"model": {"name": "another"}})
-    found = find_adapter(adapter, None)
+    found = find_saved(adapter, None)
     assert (found.folder, found.run) == (adapter, None)
 
 

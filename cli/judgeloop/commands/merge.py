@@ -21,7 +21,7 @@ class Precision(StrEnum):
 
 
 def merge(
-    source: Annotated[Path, typer.Argument(metavar="RUN|ADAPTER", help="A run, checkpoint or PEFT folder.")],
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A run, checkpoint or PEFT folder.")],
     out: Annotated[Path, typer.Option(help="A new folder for the model.")],
     checkpoint: Checkpoint = None,
     base: Annotated[str | None, typer.Option(help="The base model, if it has moved.")] = None,
@@ -30,17 +30,17 @@ def merge(
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
     ] = False,
 ) -> None:
-    """Write a plain Hugging Face model: the base model with the adapter folded in."""
+    """Write a plain Hugging Face model: the base model with an adapter folded in, or from shards."""
     require_extra("train", "peft", "`merge`")
-    from judgeloop_trainer.research.adapters import find_adapter
+    from judgeloop_trainer.research.saved import find_saved
 
-    if not (adapter := find_adapter(source, checkpoint)):
+    if not (saved := find_saved(source, checkpoint)):
         raise InputError(f"{source} is not the folder of a run, a checkpoint or a PEFT adapter.")
     from judgeloop_trainer.research import merge as merging
 
-    model = merging.base_model(adapter, base, trust_remote_code)
-    merging.merge(adapter, model, out.resolve(), dtype.value)
-    print(f"Wrote {out}: {model.name} with {adapter.folder}")
+    model = merging.base_model(saved, base, trust_remote_code)
+    merging.merge(saved, model, out.resolve(), dtype.value)
+    print(f"Wrote {out}: {model.name} with {saved.folder}")
 
 
 def register(app: typer.Typer) -> None:

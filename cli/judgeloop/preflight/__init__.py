@@ -2,7 +2,8 @@
 
 machine   imports, programs, addresses, write access and disk space
 mirror    access to the mirror, and the run that it would restore
-policy    the model's shape, and its context and adapter against the engine
+policy    the model's shape, and its context against the engine
+serving   the engine against the adapter and the number formats
 rows      every row against its grader
 judging   a real call for each task
 episodes  a real episode in each environment
@@ -75,8 +76,9 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
     plan.describe(report)
     tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
     asyncio.run(episodes.try_environments(recipe, tokenizer, [train, val] if val else [train], report))
-    forecast.describe_judging(plan, tasks, shape.parameters, report)
+    forecast.describe_judging(plan, tasks, shape.active / recipe.train.ranks, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
     if run_dir:
+        machine.count_gpus(recipe, report)
         machine.require_disk_space(run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)
     return report

@@ -27,7 +27,7 @@ class _Load:
     cost: float | None
 
 
-def describe_judging(plan: Plan, tasks: Mapping[str, TaskUse], parameters: int, report: Report) -> None:
+def describe_judging(plan: Plan, tasks: Mapping[str, TaskUse], parameters: float, report: Report) -> None:
     epoch = set(plan.train.order(plan.recipe.train.seed, 0))
     loads = [
         _load(plan, name, use, len(epoch.intersection(use.train_rows)) / len(epoch))
@@ -74,7 +74,7 @@ def _describe_cost(plan: Plan, costs: list[float | None], report: Report) -> Non
             report.warnings.append(f"train.max_cost is {cap:g}, which may end the run early.")
 
 
-def _overlap(plan: Plan, loads: list[_Load], parameters: int) -> str:
+def _overlap(plan: Plan, loads: list[_Load], parameters: float) -> str:
     if not (judging := max(load.call_seconds for load in loads)):
         return "deferred with the judge's call"
     step, basis = _step_seconds(plan, parameters)
@@ -88,7 +88,7 @@ def _overlap(plan: Plan, loads: list[_Load], parameters: int) -> str:
     )
 
 
-def _step_seconds(plan: Plan, parameters: int) -> tuple[float, str]:
+def _step_seconds(plan: Plan, parameters: float) -> tuple[float, str]:
     if measured := [seconds for line in plan.history if (seconds := line.get("compute_seconds"))]:
         return median(measured), "measured"
     config, rollout = plan.recipe.train, plan.recipe.rollout

@@ -7,9 +7,11 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from judgeloop.needs import require_gpus
 from judgeloop.preflight.report import Report, size
 from judgeloop_common.auth import refuse_open_door
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, require_extra, summarize
+from judgeloop_common.gpu import visible_gpus
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import VllmBackend
 from judgeloop_common.recipe.data import HUB_PREFIX
@@ -31,7 +33,7 @@ def require_write_access(run_dir: Path) -> None:
 
 def require_disk_space(run_dir: Path, checkpoint_bytes: float, log_bytes: float, report: Report) -> None:
     free = shutil.disk_usage(_nearest_existing(run_dir)).free
-    saved = sum(file.stat().st_size for file in run_dir.glob("checkpoints/global_step_*/*"))
+    saved = sum(file.stat().st_size for file in run_dir.glob("checkpoints/global_step_*/**/*"))
     if free + saved < checkpoint_bytes:
         raise InputError(
             f"Checkpoints need {size(checkpoint_bytes)}, and the disk of {run_dir} has {size(free)} free. "
@@ -72,6 +74,8 @@ def vllm_launches(recipe: Recipe) -> dict[str, VllmLaunch]:
 
 def require_programs(recipe: Recipe) -> None:
     require_trackers(recipe.tracking)
+    if recipe.model.quantization or recipe.train.optimizer == "adamw8bit":
+        require_extra("quantize", "bitsandbytes", "Training in 4 or 8 bits")
     for key, launch in vllm_launches(recipe).items():
         program = launch.command[0]
         if not (shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)):
@@ -79,6 +83,15 @@ def require_programs(recipe: Recipe) -> None:
                 f"There is no program `{program}`. Install judgeloop's `vllm` extra, "
                 f"or set {key} to a vLLM in another environment."
             )
+
+
+def count_gpus(recipe: Recipe, report: Report) -> None:
+    """Only a warning, since a check may run on a cluster's login node. `run` refuses."""
+    try:
+        if gpus := visible_gpus():
+            require_gpus(recipe, len(gpus), "this machine")
+    except InputError as lack:
+        report.warnings.append(str(lack))
 
 
 def import_services(recipe: Recipe) -> None:

@@ -1,7 +1,6 @@
 """The model against the recipe and the engine. It is built without weights, on the meta device."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,24 +8,56 @@ from typing import Any
 import torch
 import transformers
 
+from judgeloop.preflight import serving
 from judgeloop.preflight.memory import Shape
 from judgeloop.preflight.report import Report
 from judgeloop_client.replicas import ReplicaSet
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.peft_files import require_plain_lora
-from judgeloop_common.pretrained import loading, lora_layers, sharing_obstacle
+from judgeloop_common.pretrained import (
+    layer_shape,
+    linear_layers,
+    loading,
+    lora_layers,
+    model_class,
+    sharing_obstacle,
+    stored_quantization,
+)
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
+from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.rpc import STARTING
 from judgeloop_trainer.data import Dataset
-from judgeloop_trainer.research.adapters import read_adapter
-
-_VLLM_MAX_RANK = 512
+from judgeloop_trainer.learner.sharding import language_parameters
+from judgeloop_trainer.research.saved import read_adapter
 
 
 def measure(recipe: Recipe, config: Any, report: Report) -> Shape:
-    settings = recipe.model
+    model = _build(recipe.model, config)
+    rank, trained = _trained(recipe.model, model)
+    shape = Shape(
+        config.get_text_config(),
+        parameters=model.num_parameters(),
+        trained=trained,
+        experts=sum(each.numel() for name, each in model.named_parameters() if ".experts." in name),
+        in_4_bits=_in_4_bits(recipe.model, model),
+    )
+    serving.require_servable(recipe, shape.config, rank)
+    method = f"LoRA of rank {rank}" if rank else "full tuning"
+    counts = f"{shape.parameters / 1e6:,.1f} M parameters; {method} trains {trained / 1e6:,.2f} M"
+    report.add("Model", f"{recipe.model.name}: {counts}")
+    serving.describe_gap(recipe, bool(shape.experts), report)
+    if obstacle := sharing_obstacle(model):
+        report.warnings.append(
+            f"A group cannot share its prompt in this model, so it trains slower: {obstacle}."
+        )
+    if shape.in_4_bits and shape.in_4_bits < shape.experts:
+        report.warnings.append("Fused experts are not quantised, so 4 bits save little in this model.")
+    return shape
+
+
+def _build(settings: ModelConfig, config: Any) -> Any:
     try:  # only its spelling: a check may run where there is no GPU, and must take no memory on one
         torch.device(settings.device.replace("auto", "cpu"))
     except RuntimeError:
@@ -34,27 +65,30 @@ def measure(recipe: Recipe, config: Any, report: Report) -> Shape:
     folder = Path(settings.name)
     if folder.is_absolute() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir()):
         raise InputError(f"The model {folder} has a config but no weights. Download or copy it again.")
-    with loading(settings.name), torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, trust_remote_code=settings.trust_remote_code
+    if (stored := stored_quantization(config)) and settings.tuning == "full":
+        raise InputError(
+            f"{settings.name} is quantised, as {stored}, so only an adapter can be trained on it."
         )
+    with loading(settings.name), torch.device("meta"):
+        return model_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
+
+
+def _trained(settings: ModelConfig, model: Any) -> tuple[int | None, int]:
+    """The adapter's rank, if there is one, and how many numbers are trained."""
+    if settings.tuning == "full":
+        return None, sum(each.numel() for each in language_parameters(model))
     if settings.adapter:
         adapter = read_adapter(settings.adapter)
         require_plain_lora(adapter.config_json)
-        rank, trained = adapter.rank, adapter.count_parameters()
-    else:
-        rank = settings.lora.rank
-        layers = lora_layers(model, settings.lora.target_modules)
-        trained = rank * sum(sum(layer.weight.shape) for layer in layers.values())
-    _require_rank(recipe, rank)
-    shape = Shape(config.get_text_config(), model.num_parameters(), trained)
-    counts = f"{shape.parameters / 1e6:,.1f} M parameters; LoRA of rank {rank} trains {trained / 1e6:,.2f} M"
-    report.add("Model", f"{settings.name}: {counts}")
-    if obstacle := sharing_obstacle(model):
-        report.warnings.append(
-            f"A group cannot share its prompt in this model, so it trains slower: {obstacle}."
-        )
-    return shape
+        return adapter.rank, adapter.count_parameters()
+    layers = lora_layers(model, settings.lora.target_modules).values()
+    return settings.lora.rank, settings.lora.rank * sum(sum(layer_shape(layer)) for layer in layers)
+
+
+def _in_4_bits(settings: ModelConfig, model: Any) -> int:
+    if not (settings.quantization or stored_quantization(model.config) in ("nf4", "fp4")):
+        return 0
+    return sum(layer.weight.numel() for layer in linear_layers(model).values())
 
 
 def require_judge_models(recipe: Recipe) -> None:
@@ -63,19 +97,6 @@ def require_judge_models(recipe: Recipe) -> None:
         if not isinstance(backend, OpenAIBackend):
             with loading(backend.model):
                 transformers.PreTrainedConfig.get_config_dict(backend.model)
-
-
-def _require_rank(recipe: Recipe, rank: int) -> None:
-    limit = _vllm_flag(recipe, "max-lora-rank") or _VLLM_MAX_RANK
-    if recipe.rollout.engine == "vllm" and rank > limit:
-        raise InputError(
-            f"The adapter has rank {rank}, and vLLM will serve {limit} at most (--max-lora-rank)."
-        )
-
-
-def _vllm_flag(recipe: Recipe, name: str) -> int | None:
-    values = re.findall(rf"--{name}[ =](\d+)\b", " ".join(recipe.rollout.vllm.args).replace("_", "-"))
-    return int(values[-1]) if values else None
 
 
 def require_context(recipe: Recipe, model_context: int, datasets: Sequence[Dataset]) -> None:
@@ -101,7 +122,7 @@ def _served_context(recipe: Recipe, model_context: int) -> int:
         return asyncio.run(_ask_rollout(recipe.rollout_addresses)) or model_context
     if rollout.engine != "vllm" or rollout.vllm.url:
         return model_context
-    served = _vllm_flag(recipe, "max-model-len") or rollout.vllm.max_model_len
+    served = serving.vllm_number(recipe, "max-model-len") or rollout.vllm.max_model_len
     if served is None and recipe.data.max_prompt_tokens + rollout.max_new_tokens > model_context:
         raise InputError(
             f"data.max_prompt_tokens plus rollout.max_new_tokens is more than the model's context of "

@@ -1,6 +1,5 @@
-"""`judgeloop merge`: a base model and an adapter as one plain Hugging Face model."""
+"""`judgeloop merge`: a base model and what was trained on it, as one plain Hugging Face model."""
 
-import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -8,57 +7,62 @@ from typing import Any
 import peft
 import safetensors
 import torch
-import transformers
 
 from judgeloop_common.errors import InputError, summarize
-from judgeloop_common.pretrained import loading
+from judgeloop_common.pretrained import load_causal_lm, stored_quantization
 from judgeloop_common.recipe.model import ModelConfig
-from judgeloop_trainer.research.adapters import SavedAdapter
+from judgeloop_trainer.learner.full import FullWeights, write_model
 from judgeloop_trainer.research.runs import run_model
+from judgeloop_trainer.research.saved import Saved, SavedAdapter
 from judgeloop_trainer.research.staging import staging
 from judgeloop_trainer.tokenizer import PolicyTokenizer
 
 
-def base_model(adapter: SavedAdapter, name: str | None, trust_remote_code: bool) -> ModelConfig:
-    """The model that the adapter belongs on, with the tokenizer that it was trained with."""
-    settings = run_model(adapter.run).model_dump() if adapter.run else {"name": adapter.base}
+def base_model(saved: Saved, name: str | None, trust_remote_code: bool) -> ModelConfig:
+    """The model that the weights belong on, with the tokenizer that they were trained with."""
+    settings = run_model(saved.run).model_dump() if saved.run else {"name": saved.base}
     settings["name"] = name or settings["name"]
     if not settings["name"]:
-        raise InputError(f"{adapter.folder} does not name its base model. Give it with --base.")
+        raise InputError(f"{saved.folder} does not name its base model. Give it with --base.")
     if not name and Path(settings["name"]).is_absolute() and not Path(settings["name"]).is_dir():
         raise InputError(f"The base model is no longer in {settings['name']}. Say where it is with --base.")
-    if (adapter.folder / "tokenizer_config.json").is_file():
-        settings |= {"tokenizer": str(adapter.folder), "chat_template": None}
+    if (saved.folder / "tokenizer_config.json").is_file():
+        settings |= {"tokenizer": str(saved.folder), "chat_template": None}
     return ModelConfig.model_validate(settings | ({"trust_remote_code": True} if trust_remote_code else {}))
 
 
-def merge(adapter: SavedAdapter, base: ModelConfig, out: Path, dtype: str) -> None:
+def merge(saved: Saved, base: ModelConfig, out: Path, dtype: str) -> None:
     """Runs on the CPU. A `dtype` of auto keeps the base model's own."""
     with staging(out) as folder:
         tokenizer = PolicyTokenizer(base)
-        with loading(base.name):
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                base.name, dtype=dtype, trust_remote_code=base.trust_remote_code
-            )
-        try:
-            merged = _adapted(model, adapter, base.name).merge_and_unload(safe_merge=True)
-        except ValueError as error:
-            raise InputError(f"Cannot merge {adapter.folder}: {summarize(error)}") from None
-        try:
-            _save(merged, tokenizer, folder / out.name)
-        except safetensors.SafetensorError as error:
-            raise InputError(f"Cannot write {out}: {summarize(error)}") from None
+        model = _plain_model(base, tokenizer.model_config, dtype)
+        if isinstance(saved, SavedAdapter):
+            try:
+                model = _adapted(model, saved, base.name).merge_and_unload(safe_merge=True)
+            except ValueError as error:
+                raise InputError(f"Cannot merge {saved.folder}: {summarize(error)}") from None
+        else:
+            FullWeights(model, model.dtype).load(saved.folder)
+        model.generation_config.eos_token_id = tokenizer.stop_token_ids  # where its training samples stopped
+        write_model(model, folder / out.name)
+        tokenizer.save(folder / out.name)
 
 
-def _save(model: Any, tokenizer: PolicyTokenizer, folder: Path) -> None:
-    # transformers loads generation settings that it refuses to save, such as a temperature without do_sample.
-    generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    model.save_pretrained(folder)
-    generation.eos_token_id = tokenizer.stop_token_ids  # it must stop where its training samples stopped
-    generation.to_json_file(folder / "generation_config.json")
-    tokenizer.save(folder)
-    for weights in folder.glob("*.safetensors"):  # safetensors writes them for their owner alone
-        shutil.copymode(folder / "config.json", weights)
+def _plain_model(base: ModelConfig, config: Any, dtype: str) -> Any:
+    """An adapter that was trained on 4-bit weights belongs on their values, not on the originals."""
+    stored = stored_quantization(config)
+    if stored not in (None, "nf4", "fp4"):
+        raise InputError(f"{base.name} is quantised, as {stored}. Give its unquantised model with --base.")
+    if dtype == "auto":
+        dtype = str(config.dtype or torch.float32).removeprefix("torch.")
+    model = load_causal_lm(
+        base.name,
+        dtype=dtype,
+        device="cpu",
+        trust_remote_code=base.trust_remote_code,
+        quantization=base.quantization,
+    )
+    return model.dequantize() if stored or base.quantization else model
 
 
 def _adapted(model: Any, adapter: SavedAdapter, name: str) -> Any:

@@ -43,7 +43,7 @@ def run_model(run: Path) -> ModelConfig:
 
 
 def pick_checkpoint(run: Path, which: str) -> Path:
-    """The adapter folder for `latest`, `best` (by validation) or a step's number."""
+    """The folder for `latest`, `best` (by validation) or a step's number."""
     saved = {
         int(step): folder
         for folder in (run / "checkpoints").glob(f"{_CHECKPOINT}*")
@@ -52,7 +52,8 @@ def pick_checkpoint(run: Path, which: str) -> Path:
     if which == "latest" and not saved and (run / "adapter").is_dir():
         return run / "adapter"
     if not saved:
-        raise InputError(f"{run} has no checkpoint.")
+        final = f" Its final model is {run / 'model'}." if (run / "model").is_dir() else ""
+        raise InputError(f"{run} has no checkpoint.{final}")
     if which == "latest":
         return saved[max(saved)]
     if which == "best":

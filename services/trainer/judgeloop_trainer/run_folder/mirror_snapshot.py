@@ -17,7 +17,7 @@ from judgeloop_trainer.run_folder.mirror_index import INDEX_FILE, Entry, Index, 
 
 SERVICE_LOGS = "services/"
 _WHOLE_FOLDERS = ("checkpoints/global_step_", "adapter/", "model/")
-_LEFT_OUT = (SERVICE_LOGS, "weights/")
+_LEFT_OUT = (SERVICE_LOGS, "weights/", "merged/")
 _IMAGES = "rollouts/images/"
 _STEP_LOG = re.compile(r"rollouts/step_(\d+)\.jsonl")
 _GROUP_RECORD = b'{"type":"group"'
@@ -33,7 +33,7 @@ def take_snapshot(folder: Path, mirrored: Index, staging: Path) -> Index:
 
 
 def run_files(folder: Path) -> Iterator[str]:
-    """All but what is half written, the services' files, staged weights, and W&B's copy of its uploads."""
+    """All but what is half written, the services' files, copies of weights, and W&B's copy of its uploads."""
     for parent, folders, files in os.walk(folder):
         prefix = "" if Path(parent) == folder else f"{Path(parent).relative_to(folder).as_posix()}/"
         folders[:] = [name for name in folders if name[0] != "." and f"{prefix}{name}/" not in _LEFT_OUT]

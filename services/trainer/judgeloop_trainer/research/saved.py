@@ -1,4 +1,4 @@
-"""The adapter that a user means by a run, a checkpoint or a PEFT folder."""
+"""The trained weights that a user means by a run, a checkpoint or a PEFT folder."""
 
 import json
 import math
@@ -10,24 +10,33 @@ from safetensors import SafetensorError, safe_open
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import read_text
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from judgeloop_trainer.learner.messages import WEIGHT_SHARDS
 from judgeloop_trainer.research.runs import is_run, pick_checkpoint
 
 
 @dataclass(frozen=True)
-class SavedAdapter:
+class Saved:
     folder: Path
-    config_json: str
     base: str | None
     """The model that it was trained on, if it says."""
+
+    @property
+    def run(self) -> Path | None:
+        return next(filter(is_run, self.folder.parents[:2]), None)
+
+
+class SavedShards(Saved):
+    """A checkpoint of full fine-tuning."""
+
+
+@dataclass(frozen=True)
+class SavedAdapter(Saved):
+    config_json: str
     rank: int
 
     @property
     def weights(self) -> Path:
         return self.folder / WEIGHTS_FILE
-
-    @property
-    def run(self) -> Path | None:
-        return next(filter(is_run, self.folder.parents[:2]), None)
 
     def count_parameters(self) -> int:
         """From the file's header alone."""
@@ -38,13 +47,14 @@ class SavedAdapter:
             raise InputError(f"Cannot read {self.weights}: {summarize(error)}") from None
 
 
-def find_adapter(source: Path, checkpoint: str | None) -> SavedAdapter | None:
-    """None if `source` is neither a run nor an adapter, and so may be a whole model."""
-    if is_run(source):
-        return read_adapter(pick_checkpoint(source, checkpoint or "latest"))
-    if checkpoint:
+def find_saved(source: Path, checkpoint: str | None) -> Saved | None:
+    """None if `source` is neither a run, a checkpoint nor an adapter, and so may be a whole model."""
+    folder = pick_checkpoint(source, checkpoint or "latest") if is_run(source) else source
+    if checkpoint and not is_run(source):
         raise InputError(f"--checkpoint picks from a run, but {source} is not a run's folder.")
-    return read_adapter(source) if (source / CONFIG_FILE).exists() else None
+    if (folder / WEIGHT_SHARDS).is_dir():
+        return SavedShards(folder.resolve(), None)
+    return read_adapter(folder) if is_run(source) or (folder / CONFIG_FILE).exists() else None
 
 
 def read_adapter(folder: Path) -> SavedAdapter:
@@ -57,7 +67,7 @@ def read_adapter(folder: Path) -> SavedAdapter:
         if min([config["lora_alpha"], *(config.get("alpha_pattern") or {}).values()]) <= 0:
             raise InputError(f"{path}: lora_alpha must be above 0. Set the value that it was trained with.")
         adapter = SavedAdapter(
-            folder.resolve(), text, config.get("base_model_name_or_path"), int(config["r"])
+            folder.resolve(), config.get("base_model_name_or_path"), text, int(config["r"])
         )
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is not a PEFT configuration with peft_type, r and lora_alpha.") from None

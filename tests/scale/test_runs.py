@@ -1,0 +1,185 @@
+"""Whole runs of the real command: on several ranks and nodes, with full weights, experts and 4 bits."""
+
+import asyncio
+import os
+import re
+import subprocess
+from statistics import fmean
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from judgeloop_client.rollout_rpc import RolloutRpc
+from judgeloop_common.pretrained import load_causal_lm
+from judgeloop_common.v1 import rollout_pb2 as pb
+from tests.support.fakes import FakeJudge
+from tests.support.models import save_tiny_model
+from tests.support.reference import load_reference, reference_logprobs, relative_error
+from tests.support.runs import read_json, read_lines, write_recipe
+from tests.support.services import COMMAND, VLLM_CPU, judgeloop, serving, wait_for
+
+pytestmark = pytest.mark.scale
+
+ON_POLICY = {"max_staleness": 0, "steps": 3}
+LETTER = {"tasks": {"task": {"grader": "regex", "pattern": "e"}}}
+
+
+def run(recipe, *overrides):
+    done = judgeloop("run", recipe, *overrides, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return read_lines(recipe.parent / "run/metrics.jsonl")
+
+
+def assert_on_policy(steps):
+    """At staleness 0 the gap stays small only if each version has reached the engine."""
+    trained = [step for step in steps if step["updates"]]
+    assert len(trained) >= 2
+    assert max(step["logprob_gap"] for step in trained) < 1e-4
+
+
+async def test_full_weights_on_two_ranks_outlast_an_outage_resume_on_one_and_merge(tiny_model, tmp_path):
+    train = ON_POLICY | {"ranks_per_node": 2, "collective_seconds": 15, "learning_rate": 1e-3}
+    recipe = write_recipe(tmp_path, tiny_model, model={"tuning": "full"}, train=train)
+    folder, judge = tmp_path / "run", FakeJudge()
+
+    async with judge.listening() as address:
+        running = asyncio.create_task(asyncio.to_thread(run, recipe, f"judge.url={address}"))
+        second_step = asyncio.Event()
+
+        async def hold(*_):
+            if read_lines(folder / "metrics.jsonl"):
+                second_step.set()
+                await asyncio.Future()
+
+        judge.before["verdict"] = hold
+        waiting = asyncio.create_task(second_step.wait())
+        await asyncio.wait([running, waiting], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.sleep(20)
+    judge.before.clear()
+    async with judge.listening(int(address.rpartition(":")[2])):
+        steps = await running
+        assert steps[1]["idle_seconds"]["judge"] > 15
+        assert sum(step["idle_seconds"]["imbalance"] for step in steps) > 0
+        assert len(list(folder.glob("checkpoints/global_step_3/weights/*.safetensors"))) == 2
+        after_three = load_file(folder / "model/model.safetensors")
+        steps = await asyncio.to_thread(
+            run, recipe, f"judge.url={address}", "train.ranks_per_node=1", "train.steps=5"
+        )
+    assert [(step["step"], step["samples_failed"]) for step in steps] == [(n, 0) for n in range(1, 6)]
+    assert_on_policy(steps)
+    assert not (folder / "weights").exists()
+
+    assert judgeloop("merge", folder, "--checkpoint", 3, "--out", tmp_path / "merged").returncode == 0
+    merged = load_file(tmp_path / "merged/model.safetensors")
+    assert relative_error(merged, after_three) == 0
+    assert relative_error(merged, load_file(tiny_model / "model.safetensors")) > 1e-3
+    answers = judgeloop(
+        "infer", recipe, "--model", folder, "--checkpoint", 3, "--out", tmp_path / "out.jsonl"
+    )
+    assert answers.returncode == 0, answers.stderr
+    assert relative_error(load_file(folder / "merged/global_step_3/model.safetensors"), after_three) == 0
+
+
+async def test_vllm_samples_from_the_learners_new_weights_and_not_its_old_ones(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3", tie_word_embeddings=True)
+    recipe = write_recipe(
+        tmp_path,
+        model,
+        model={"tuning": "full", "dtype": "float32"},
+        rollout={"engine": "vllm", "vllm": VLLM_CPU},
+        judge=LETTER,
+        train=ON_POLICY | {"group_size": 32},
+    )
+    prompt = list(range(5, 305))  # more than a block of the prefix cache
+
+    async def gaps(address, *folders):
+        rollout = RolloutRpc(address)
+        request = pb.GenerateRequest(prompt_ids=prompt, seeds=[1], max_new_tokens=16, temperature=1)
+        (sample,) = [sample async for sample in rollout.generate(request)]
+        await rollout.close()
+        with torch.no_grad():
+            wanted = [
+                reference_logprobs(load_reference(f), prompt, [list(sample.token_ids)]) for f in folders
+            ]
+        return [(own - torch.tensor(sample.logprobs)).abs().mean().item() for (own,) in wanted]
+
+    with serving("rollout", tmp_path, recipe, timeout=600) as rollout:
+        assert (await gaps(rollout.grpc_address, model))[0] < 1e-4
+        assert_on_policy(run(recipe, f"rollout.url={rollout.grpc_address}"))
+        new, old = await gaps(rollout.grpc_address, tmp_path / "run/model", model)
+    print(f"gap to the new weights {new:.2g}, to the old ones {old:.2g}")
+    assert new < 1e-4 and old > 0.05
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "optimizer"),
+    [("qwen3_moe", {}, "adamw"), ("llama", {"quantization": "nf4"}, "adamw8bit")],
+)
+def test_a_mixture_of_experts_and_a_4_bit_model_learn(architecture, settings, optimizer, tmp_path):
+    model = save_tiny_model(tmp_path / "model", architecture)
+    train = ON_POLICY | {"steps": 25, "group_size": 32, "optimizer": optimizer}
+    lora = {"lora": {"rank": 64, "alpha": 64}}  # large enough for 8-bit moments
+    steps = run(write_recipe(tmp_path, model, model=settings | lora, judge=LETTER, train=train))
+    assert_on_policy(steps)
+    before, after = (fmean(step["reward_mean"] for step in part) for part in (steps[:3], steps[-3:]))
+    print(f"reward {before:.2f} to {after:.2f}")
+    assert after > before + 0.3
+
+    done = judgeloop("merge", tmp_path / "run", "--out", tmp_path / "merged")
+    assert done.returncode == 0, done.stderr
+    assert "quantization_config" not in read_json(tmp_path / "merged/config.json")
+    base = load_causal_lm(str(model), dtype="float32", device="cpu", trust_remote_code=False, **settings)
+    trained, tokens = PeftModel.from_pretrained(base, tmp_path / "run/adapter"), torch.arange(5, 25)[None]
+    with torch.no_grad():
+        merged = load_reference(tmp_path / "merged")(input_ids=tokens).logits
+        torch.testing.assert_close(merged, trained(input_ids=tokens).logits, atol=1e-3, rtol=0)
+
+
+@pytest.fixture
+def isolated():
+    """Starts commands in one network namespace, because between nodes torchrun listens on every interface."""
+    script = "ip link set lo up && echo up && exec sleep infinity"
+    started = [subprocess.Popen(["unshare", "-rn", "sh", "-c", script], stdout=subprocess.PIPE)]
+    assert started[0].stdout.readline(), "this test needs unshare, ip and user namespaces"
+    enter = ["nsenter", "--user", "--net", "--preserve-credentials", f"--target={started[0].pid}"]
+    env = os.environ | {"JUDGELOOP_TOKEN": "a-token", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def start(*arguments):
+        errors = subprocess.PIPE if arguments[0] == "run" else None
+        started.append(subprocess.Popen([*enter, *COMMAND, *arguments], env=env, stderr=errors, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def test_two_nodes_end_when_one_dies_and_save_when_both_are_told_to_stop(tiny_model, tmp_path, isolated):
+    train = {"nodes": 2, "group_size": 16, "steps": 10_000}
+    recipe, metrics = (
+        write_recipe(tmp_path, tiny_model, judge=LETTER, train=train),
+        tmp_path / "run/metrics.jsonl",
+    )
+
+    def two_steps_on():
+        wanted = len(read_lines(metrics)) + 2
+        node, trainer = isolated("serve", "learner", recipe), isolated("run", recipe)
+        wait_for(lambda: trainer.poll() is not None or len(read_lines(metrics)) >= wanted, 400)
+        assert trainer.poll() is None, trainer.stderr.read()
+        return node, trainer
+
+    node, trainer = two_steps_on()
+    node.kill()
+    assert trainer.wait(120) == 75
+    assert re.search("A rank of the learner has died|lost each other", trainer.stderr.read())
+
+    node, trainer = two_steps_on()
+    for process in (node, trainer):  # as a scheduler does at the time limit
+        process.terminate()
+    assert (trainer.wait(120), node.wait(120)) == (75, 0)
+    steps = read_lines(metrics)
+    assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
+    assert len(list(tmp_path.glob(f"run/checkpoints/global_step_{len(steps)}/optimizer/*"))) == 2
