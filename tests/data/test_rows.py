@@ -42,7 +42,7 @@ def test_every_shape_of_a_question_gives_the_same_row(load, write, tokenizer, tm
         ({"prompt": 5}, "must be text or a list of messages"),
         ({"prompt": ["a"]}, "a message needs a `role`"),
         ({"prompt": [{"role": "human", "content": "a"}]}, "a message needs a `role`"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "text as its `content`"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "1 places for an image"),
         ({"prompt": [*MESSAGES, {"role": "assistant", "content": "0"}]}, "ends with the assistant's"),
         ({"prompt": '[{"role": "user", "content": '}, "not valid JSON"),
         ({"prompt": "a", "extra_info": "{oops"}, "`extra_info` must be an object"),

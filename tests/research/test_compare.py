@@ -12,7 +12,7 @@ def scores(write):
     """A scores file from {row's key: its samples' scores}. A key's first letter is its task."""
 
     def scores(name, rows, grader="g1", samples=1):
-        header = {"format": "judgeloop.scores", "version": 1, "rows": len(rows), "samples": samples}
+        header = {"format": "judgeloop.scores", "format_version": 1, "rows": len(rows), "samples": samples}
         lines = [
             {"row": row, "sample": sample, "key": key, "task": key[0], "tokens": 10, "truncated": False}
             | {"status": "failed" if score is None else "scored", "score": score}
@@ -65,8 +65,8 @@ def test_what_cannot_be_compared_is_refused(cli, scores, write, tmp_path):
         scores("rows", {"a2": [1]}): "No row has a score in all",
         scores("part", {"a1": [1]}, samples=2): "1 of 2 verdicts",
         write("outputs", [{"format": "judgeloop.outputs"}]): "Judge it first",
-        write("newer", [{"format": "judgeloop.scores", "version": 2}]): "format version 2",
-        write("bare", [{"format": "judgeloop.scores", "version": 1}]): "line 1 is damaged",
+        write("newer", [{"format": "judgeloop.scores", "format_version": 2}]): "format version 2",
+        write("bare", [{"format": "judgeloop.scores", "format_version": 1}]): "line 1 is damaged",
         tmp_path: "not both",
         "missing": "There is no",
     }.items():

@@ -75,7 +75,13 @@ def test_the_model_is_the_recipes_an_adapter_on_it_or_another(tiny_model, tmp_pa
 @pytest.fixture
 def outputs(write):
     def outputs(responses, rows=None):
-        header = {"format": "judgeloop.outputs", "version": 1, "model": "m", "adapter": None, "samples": 1}
+        header = {
+            "format": "judgeloop.outputs",
+            "format_version": 1,
+            "model": "m",
+            "adapter": None,
+            "samples": 1,
+        }
         same = {"sample": 0, "task": None, "prompt": "p", "reference": None, "extra": {}, "tokens": 1}
         lines = [
             same | {"row": row, "key": str(row), "origin": f"row {row}", "response": text, "truncated": False}

@@ -53,7 +53,9 @@ async def _try(
         contexts.append(len(context))
         return GenerateResponse(token_ids=tokenizer.stop_token_ids[:1], logprobs=[0])
 
-    group = Group(0, 0, 0, 0, row.origin, name, row.prompt, row.prompt_ids, None, {}, row.messages)
+    group = Group(
+        0, 0, 0, 0, row.origin, name, row.prompt, row.prompt_ids, None, {}, row.messages, row.images
+    )
     player = Player(environment, recipe.environments[name], tokenizer, recipe.data.chat_template_args)
     started = time.monotonic()
     async with environment.running():

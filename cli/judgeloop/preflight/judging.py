@@ -20,7 +20,7 @@ from judgeloop_common.rpc import STARTING
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.catalog import narrowed
 from judgeloop_judge.judge import Judge
-from judgeloop_judge.preflight import served_tasks, trial_call
+from judgeloop_judge.preflight import image_problem, served_tasks, trial_call
 from judgeloop_trainer.run_folder.manifest import refuse_changes
 
 if TYPE_CHECKING:
@@ -88,6 +88,9 @@ async def try_tasks(
 async def _try_task(
     config: JudgeConfig, judge: JudgePool | None, name: str, use: TaskUse, rows: dict[str, "Row"]
 ) -> list[str]:
+    for row in rows.values():
+        if row.images and not judge and use.config and (problem := image_problem(config, use.config)):
+            raise InputError(f"{row.origin} cannot be graded as `{name}`: {problem}")
     if not judge and (model := _local_model(config, use.config)):
         return [f"the call is deferred, because {model} is yet to be started"]
     lines = []
@@ -105,7 +108,7 @@ async def _try_task(
 
 
 def _trial_rows(splits: list[tuple["Dataset", list[int]]]) -> dict[str, "Row"]:
-    """A row of median length, for the estimates, and the longest, which may not fit the judge's context."""
+    """A row of median length, for the estimates, and those with most text or images, which may not fit."""
     entries = [
         (size, dataset, index)
         for dataset, indices in splits
@@ -118,9 +121,15 @@ def _trial_rows(splits: list[tuple["Dataset", list[int]]]) -> dict[str, "Row"]:
     median = dataset[index]
     most, dataset, index = entries[-1]
     longest = dataset[index]
-    if most <= usual + _LIKE_LENGTH_BYTES:
-        return {median.origin: median}
-    return {median.origin: median, f"the longest row ({longest.origin})": longest}
+    rows = {median.origin: median}
+    if most > usual + _LIKE_LENGTH_BYTES:
+        rows[f"the longest row ({longest.origin})"] = longest
+    for dataset, indices in splits:
+        counts = dataset.image_counts()[indices]
+        if counts.max(initial=0) > max(len(row.images) for row in rows.values()):
+            fullest = dataset[indices[counts.argmax()]]
+            rows[f"the row with most images ({fullest.origin})"] = fullest
+    return rows
 
 
 async def try_backends(recipe: JudgeRecipe, report: Report) -> None:
@@ -186,6 +195,7 @@ def _request(name: str, task: TaskConfig | None, row: "Row") -> pb.ScoreRequest:
     return pb.ScoreRequest(
         task=name,
         prompt=row.prompt,
+        images=[picture.read() for picture in row.images],
         reference=row.reference,
         extra_json=json.dumps(row.extra),
         responses=[pb.Response(id="check", text=text) for text in texts],

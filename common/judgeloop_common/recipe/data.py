@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from judgeloop_common.images import DEFAULT_MAX_PIXELS
 from judgeloop_common.recipe.base import RecipePath, Section
 
 HUB_PREFIX = "hf://datasets/"
@@ -35,10 +36,12 @@ class RowFormat(Section):
     """A Jinja template over the row's fields that makes the user message, such as "Solve: {{ question }}"."""
     system_prompt: str | None = None
     """The system message of each prompt that has none."""
+    image_columns: list[str] | None = None
+    """The columns that hold a row's images, in order. By default `images` and `image`."""
 
 
 class Source(RowFormat):
-    """One source of rows. The row format's keys default to the `data` section's, and "" or {} clears one."""
+    """One source of rows. The row format's keys default to the `data` section's; empty clears one."""
 
     path: Annotated[str, BeforeValidator(_to_location)]
     """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet,
@@ -66,6 +69,8 @@ class DataConfig(RowFormat):
     """Held-out rows in the same forms, scored before and after training."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are left out, and counted."""
+    max_image_pixels: PositiveInt = DEFAULT_MAX_PIXELS
+    """A larger image is scaled down to this. For many models fewer pixels are fewer tokens."""
     chat_template_args: dict[str, JsonValue] = {}
     """Variables for the chat template, such as {enable_thinking: false}."""
     shuffle: bool = True

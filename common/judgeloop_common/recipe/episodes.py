@@ -2,8 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from judgeloop_common.images import DEFAULT_MAX_PIXELS, MAX_IMAGES
 from judgeloop_common.recipe.base import Section
 
 ActionFormat = Literal["auto", "hermes", "qwen", "json", "text"]
@@ -26,6 +27,12 @@ class EpisodeConfig(Section):
     """An episode ends after the action with which its actions have taken this long."""
     max_output_chars: PositiveInt = 8000
     """A longer observation loses its middle."""
+    images_per_turn: NonNegativeInt = 1
+    """A vision model is shown the last so many of the images that one turn's actions return."""
+    max_image_pixels: PositiveInt = DEFAULT_MAX_PIXELS
+    """A larger image in an observation is scaled down to this."""
+    judge_images: int = Field(4, ge=0, le=MAX_IMAGES)
+    """The judge is shown the last so many of an episode's images, besides the prompt's."""
     max_parallel: PositiveInt = 64
     """Episodes that are open at once."""
     timeout_seconds: PositiveFloat = 300

@@ -42,6 +42,8 @@ class OpenEnvConfig(EpisodeConfig):
     """Fields of the row that are arguments of its reset, too."""
     observation_fields: list[str] | None = None
     """What the policy sees of an observation, such as [board, metadata.hint]. By default all but metadata."""
+    image_fields: list[str] = []
+    """Fields of an observation that hold an image: in base64, as a data: URL, or as rows of pixels."""
     reward_fields: dict[str, float] = {}
     """Weights for fields of the last observation, such as {metadata.potency: 0.5}. They add to the sum of
     the steps' rewards."""

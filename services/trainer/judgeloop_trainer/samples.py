@@ -9,6 +9,7 @@ import numpy as np
 
 from judgeloop_common.v1 import judge_pb2
 from judgeloop_trainer.learner.messages import Logprobs, Tokens, Turn
+from judgeloop_trainer.pictures import Album, Picture
 
 VALIDATION_EPOCH = -1
 """Every validation has the same seeds, so that its changes come from the policy and not from chance."""
@@ -54,10 +55,12 @@ class Outcome:
     ending: Ending
     reward: float = 0
     components: dict[str, float] = field(default_factory=dict)
-    messages: list[dict[str, str]] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
     """All that followed the row's prompt."""
     reason: str = ""
     """Why it failed."""
+    images_judged: int = 0
+    """How many of the sample's images, the last ones, its transcript numbers."""
 
 
 @dataclass
@@ -75,6 +78,12 @@ class Sample:
     outcome: Outcome | None = None
     """A single-turn sample has neither."""
     verdict: Verdict | None = None
+    images: Sequence[Picture] = ()
+    """Those of an episode's observations."""
+
+    @property
+    def judged_images(self) -> Sequence[Picture]:
+        return self.images[len(self.images) - self.outcome.images_judged :] if self.outcome else ()
 
     @property
     def lacks_episode(self) -> bool:
@@ -113,7 +122,13 @@ class Group:
     extra: dict[str, Any]
     messages: list[dict[str, Any]] | None = None
     """The prompt's, if the task has an environment."""
+    images: Sequence[Picture] = ()
+    """The prompt's."""
     samples: dict[int, Sample] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.album = Album(self.images)
+        """Also has those of its episodes."""
 
     def sample_id(self, index: int) -> str:
         """Its name in the logs of all services."""

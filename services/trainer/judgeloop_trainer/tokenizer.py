@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
@@ -16,6 +17,9 @@ from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import read_text
 from judgeloop_common.pretrained import context_length, loading
 from judgeloop_common.recipe.model import ModelConfig
+from judgeloop_common.vision import Vision, load_vision, takes_no_images
+from judgeloop_trainer.content import parts
+from judgeloop_trainer.pictures import Picture
 
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 _OPEN_THINK = re.compile(r"(<think>)\s*\Z", re.IGNORECASE)
@@ -32,6 +36,11 @@ class PolicyTokenizer:
             self.model_config = transformers.AutoConfig.from_pretrained(model.name, trust_remote_code=trust)
         with loading(name):
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        self._name = model.name
+        self.vision = load_vision(model.name, trust)
+        self._expanding = threading.Lock()
+        if self.vision and not (model.tokenizer and self._tokenizer.chat_template):
+            self._tokenizer.chat_template = self.vision.chat_template or self._tokenizer.chat_template
         if model.chat_template:
             self._tokenizer.chat_template = read_text(model.chat_template, "chat template")
         if not self._tokenizer.chat_template:
@@ -60,7 +69,8 @@ class PolicyTokenizer:
 
         None for any other: `encode` does those faster, many at a time.
         """
-        if not any(self._any_control_token.search(message["content"]) for message in messages):
+        texts = (part.get("text", "") for message in messages for part in parts(message["content"]))
+        if not any(self._any_control_token.search(text) for text in texts):
             return None
         as_text = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
         ids = list(self._apply_template(messages, {**template_args, **as_text}))
@@ -78,11 +88,40 @@ class PolicyTokenizer:
         )
         return list(encoded["input_ids"])
 
+    def require_vision(self) -> Vision:
+        if self.vision is None:
+            raise InputError(
+                f"{takes_no_images(self._name)} If they are no pictures, set data.image_columns: []."
+            )
+        return self.vision
+
+    def picture(self, file: bytes) -> Picture:
+        """Blocks. Any thread may call it."""
+        vision = self.require_vision()
+        with self._expanding:
+            return Picture.of(file, vision.expand(file), vision.token_id)
+
+    def with_pictures(self, ids: list[int], pictures: Sequence[Picture]) -> list[int]:
+        """Newly encoded `ids`, with each picture's tokens in place of its placeholder."""
+        if not self.vision:
+            return ids
+        placeholder, rest = self.vision.token_id, iter(pictures)
+        if ids.count(placeholder) != len(pictures):
+            raise InputError(
+                f"the chat template writes {ids.count(placeholder)} image tokens for {len(pictures)} images. "
+                "Use the model's own template."
+            )
+        return [
+            each for token in ids for each in (next(rest).ids.tolist() if token == placeholder else [token])
+        ]
+
     def defuse(self, text: str) -> str:
         """The text with a zero-width space in each control token that it quotes, so that none ends a turn."""
         return self._any_control_token.sub(lambda token: f"{token[0][0]}\u200b{token[0][1:]}", text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Without the marks of images."""
+        ids = [token for token in ids if token >= 0]
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def response_text(self, prompt_ids: Iterable[int], token_ids: Iterable[int]) -> str:
@@ -95,21 +134,40 @@ class PolicyTokenizer:
         return f"{prefilled[1]}\n{text}" if prefilled else text
 
     def save(self, folder: Path) -> None:
+        """With a vision model's processor."""
+        if self.vision:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.vision.save(folder)
         self._tokenizer.save_pretrained(folder)
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the same messages could get other ids."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        parts = [
+        settings = [
             backend.to_str() if backend else self._tokenizer.get_vocab(),
             self._tokenizer.chat_template,
             self._tokenizer.special_tokens_map,
             transformers.__version__,
         ]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+        if self.vision:
+            with suppress(OSError):  # training on text can do without a processor
+                settings.append(transformers.ProcessorMixin.get_processor_dict(self._name)[0])
+                settings.append(transformers.ImageProcessingMixin.get_image_processor_dict(self._name)[0])
+        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates take content only as a list, and silently leave a string out."""
+        with suppress(Exception):  # a template is a program, and can raise anything
+            return "?!" not in self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": "?!"}], tokenize=False
+            )
+        return True
 
     def _apply_template(self, messages: Messages, arguments: Mapping[str, Any]) -> Any:
+        if self.vision and self._needs_parts:
+            messages = [{**message, "content": parts(message["content"])} for message in messages]
         try:
             template = _on_a_fixed_day(self.chat_template)
             defaults = {"chat_template": template, "add_generation_prompt": True}

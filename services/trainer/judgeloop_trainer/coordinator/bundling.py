@@ -4,10 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from judgeloop_trainer.learner.messages import Bundle, Completion, Tokens, Turn, common_length
+from judgeloop_trainer.learner.messages import Bundle, Completion, Image, Tokens, Turn, common_length
+from judgeloop_trainer.samples import Group
 
 
-def bundle(prompt: Tokens, completions: list[Completion]) -> Bundle:
+def bundle(group: Group, completions: list[Completion]) -> Bundle:
+    made = _sharing(group.prompt_ids, completions)
+    given = [made.prompt, *(turn.given for completion in made.completions for turn in completion.turns)]
+    shown = {picture for tokens in given if completions for picture in group.album.shown_in(tokens)}
+    return replace(made, images={picture.mark: Image(picture.read(), picture.tokens) for picture in shown})
+
+
+def _sharing(prompt: Tokens, completions: list[Completion]) -> Bundle:
     """Episodes share more than the row's prompt, or less: the tools, and mostly the first observation."""
     if not (completions and completions[0].turns):
         return Bundle(prompt, completions)

@@ -22,6 +22,7 @@ from judgeloop_trainer.coordinator.sampling import Sampler
 from judgeloop_trainer.coordinator.scoring import Scorer
 from judgeloop_trainer.coordinator.turns import Turns
 from judgeloop_trainer.environments.base import Environment
+from judgeloop_trainer.pictures import read_pictures
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 from judgeloop_trainer.samples import Group, Outcome, Sample, Verdict, usage_from_proto
 
@@ -76,6 +77,7 @@ class Pipeline:
                 row.reference,
                 row.extra,
                 row.messages if environment else None,
+                row.images,
             )
         )
 
@@ -102,6 +104,8 @@ class Pipeline:
 
         async def play(index: int) -> None:
             sample = await self._play(group, index, order, turns)
+            if sample.images:
+                await asyncio.to_thread(order.log.store_images, sample.images)
             if index not in group.samples:
                 sample = order.log.add_sample(group, sample)
                 trace(group.sample_id(index), "logged", log=order.log.path.name)
@@ -109,7 +113,15 @@ class Pipeline:
                     await self._score(group, [sample], order.log, journey)
 
         async with asyncio.TaskGroup() as tasks:
-            turns = Turns(group, self.sampler, self._settings(order), self.recipe.train.seed, journey, tasks)
+            turns = Turns(
+                group,
+                self.tokenizer,
+                self.sampler,
+                self._settings(order),
+                self.recipe.train.seed,
+                journey,
+                tasks,
+            )
             for sample in () if together else group.in_order():
                 tasks.create_task(self._score(group, [sample], order.log, journey))
             for index in indices:
@@ -180,12 +192,14 @@ def score_request(group: Group, samples: list[Sample]) -> judge_pb2.ScoreRequest
             text=sample.text,
             tokens=len(sample.tokens),
             truncated=sample.truncated,
+            images=read_pictures(sample.judged_images),
         )
         for sample in samples
     ]
     return judge_pb2.ScoreRequest(
         task=group.task,
         prompt=group.prompt,
+        images=read_pictures(group.images),
         responses=responses,
         reference=group.reference,
         extra_json=json.dumps(group.extra),

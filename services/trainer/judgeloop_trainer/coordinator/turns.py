@@ -3,12 +3,19 @@
 import asyncio
 import hashlib
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_trainer.coordinator.journey import Journey
 from judgeloop_trainer.coordinator.sampling import Home, Sampler
 from judgeloop_trainer.learner.messages import Tokens
+from judgeloop_trainer.pictures import Album, read_pictures
 from judgeloop_trainer.samples import Group
+
+if TYPE_CHECKING:
+    from judgeloop_trainer.tokenizer import PolicyTokenizer
 
 _Asking = dict[int, tuple[int, asyncio.Future[pb.GenerateResponse]]]
 """By sample, its turn and where its reply goes."""
@@ -20,6 +27,13 @@ def sample_seed(seed: int, epoch: int, row: int, sample: int, turn: int = 0) -> 
     return int.from_bytes(digest) >> 1
 
 
+def prompt_request(context: Tokens, album: Album, tokenizer: "PolicyTokenizer") -> pb.GenerateRequest:
+    """An engine knows no marks. It takes the model's own image token, and the files."""
+    if pictures := album.shown_in(context):
+        context = np.where(context < 0, tokenizer.require_vision().token_id, context)
+    return pb.GenerateRequest(prompt_ids=context.tolist(), images=read_pictures(pictures))
+
+
 @dataclass
 class Turns:
     """Samples that ask at one moment with the same context share a request, and so the work on it.
@@ -28,6 +42,7 @@ class Turns:
     """
 
     group: Group
+    tokenizer: "PolicyTokenizer"
     sampler: Sampler
     settings: pb.GenerateRequest
     seed: int
@@ -47,7 +62,7 @@ class Turns:
 
     async def _generate(self, key: bytes, context: Tokens, room: int) -> None:
         group, asking = self.group, self._gathering.pop(key)
-        request = pb.GenerateRequest(prompt_ids=context.tolist())
+        request = prompt_request(context, group.album, self.tokenizer)
         request.MergeFrom(self.settings)
         request.max_new_tokens = min(request.max_new_tokens, room)
         wanted = {

@@ -2,7 +2,8 @@
 
 locations   paths, patterns and Hub datasets  -> files
 formats     a file                            -> records: columns by name. `harbor_tasks` makes one of a task
-prompts     a record                          -> messages, task, reference and other fields
+prompts     a record                          -> messages, task, reference, images and other fields
+image_cells a row's images                    -> files, which `pixels` makes plain
 tokenising  those                             -> a table, which `cache` writes once and memory-maps
 dataset     the sources' tables               -> rows by index, in the order that `mixing` gives
 """

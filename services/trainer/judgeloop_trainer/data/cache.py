@@ -5,7 +5,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 import pyarrow as pa
 
 from judgeloop_common.errors import InputError, summarize
-from judgeloop_common.files import sync
+from judgeloop_common.files import sync, write_atomically
+from judgeloop_trainer.data.image_cells import locate
 
-VERSION = 4
+VERSION = 5
 """Raise it when the schema changes, or when the same file would be read as other rows."""
 
 SCHEMA = pa.schema(
@@ -30,11 +31,14 @@ SCHEMA = pa.schema(
         "reference": pa.large_string(),
         "extra": pa.large_string(),
         "prompt_ids": pa.large_list(pa.int32()),
+        "images": pa.list_(
+            pa.struct({"name": pa.string(), "ids": pa.list_(pa.int32()), "file": pa.large_binary()})
+        ),
     }
 )
 
 _DAY = 24 * 3600
-_KEEP_SECONDS = {".arrow": 30 * _DAY, ".partial": _DAY}
+_KEEP_SECONDS = {".arrow": 30 * _DAY, ".json": 30 * _DAY, ".partial": _DAY}
 
 
 def cache_folder() -> Path:
@@ -42,22 +46,62 @@ def cache_folder() -> Path:
     return Path(os.environ.get("JUDGELOOP_CACHE_DIR") or shared).expanduser() / f"data-v{VERSION}"
 
 
-def cached_table(files: Iterable[Path], settings: Any, batches: Iterator[pa.RecordBatch]) -> pa.Table:
-    """The memory-mapped table for these files and settings. `batches` is read only if there is none yet."""
-    key = json.dumps([[_hash(file) for file in files], settings], sort_keys=True)
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.arrow"
-    with suppress(OSError, pa.ArrowException):  # absent or damaged
-        return _open(path)
+class NamedImages:
+    """The image files that data files name. They are too many to hash at each start, so their times count."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files = files
+        self.stamps: dict[tuple[int, str], tuple[int, ...]] = {}
+        """By the index of the data file, and the path as it is written there."""
+
+    def note(self, file: int, written: str) -> None:
+        stat = locate(written, self.files[file].parent).stat()
+        self.stamps.setdefault((file, written), (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+def cached_table(images: NamedImages, settings: Any, batches: Iterator[pa.RecordBatch]) -> pa.Table:
+    """The memory-mapped table for these settings, `images.files` and the images that those name.
+
+    `batches` is read only if there is none yet, and must note each image file in `images`.
+    """
+    folder, key = cache_folder(), _key([[_hash(file) for file in images.files], settings])
+    listing = folder / f"{key}.json"
+
+    def table_path(named: NamedImages) -> Path:
+        return folder / f"{_key([key, list(named.stamps.values())])}.arrow"
+
+    with suppress(OSError, ValueError, InputError, pa.ArrowException):  # absent or damaged
+        return _open(table_path(_listed(listing, images.files)))
+    partial = folder / f"{uuid.uuid4().hex}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_unused(path.parent)
-        _write(path, batches)
-        return _open(path)
+        folder.mkdir(parents=True, exist_ok=True)
+        _remove_unused(folder)
+        _write(partial, batches)
+        if images.stamps:
+            write_atomically(listing, json.dumps(list(images.stamps)))
+        return _publish(partial, table_path(images))
     except OSError as error:
         raise InputError(
-            f"Cannot write the tokenised data to {path.parent}: {error.strerror or summarize(error)}. "
+            f"Cannot write the tokenised data to {folder}: {error.strerror or summarize(error)}. "
             "Set JUDGELOOP_CACHE_DIR to a folder that you can write to and that has room."
         ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _key(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _listed(listing: Path, files: Sequence[Path]) -> NamedImages:
+    """The images that these files named when they were last read, as they are now."""
+    images = NamedImages(files)
+    if listing.exists():
+        for file, written in json.loads(listing.read_bytes()):
+            images.note(file, written)
+        _keep(listing)
+    return images
 
 
 def _hash(path: Path) -> str:
@@ -70,29 +114,28 @@ def _hash(path: Path) -> str:
 
 def _open(path: Path) -> pa.Table:
     table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-    with suppress(OSError):  # a cache may be read-only
-        os.utime(path)
+    _keep(path)
     return table
 
 
+def _keep(path: Path) -> None:
+    with suppress(OSError):  # a cache may be read-only
+        os.utime(path)
+
+
 def _write(path: Path, batches: Iterator[pa.RecordBatch]) -> None:
+    with path.open("wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    sync(path)
+
+
+def _publish(partial: Path, path: Path) -> pa.Table:
     """Writers need no lock, which cluster file systems often lack: each renames a whole, equal file."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
-        sync(partial)
-        _publish(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _publish(partial: Path, path: Path) -> None:
-    try:
-        _open(path)  # Another writer came first. Over NFS, replacing its file would break its mapping.
+        return _open(path)  # Another writer came first. Over NFS, replacing its file would break its mapping.
     except (OSError, pa.ArrowException):
-        partial.replace(path)
+        return _open(partial.replace(path))
 
 
 def _remove_unused(folder: Path) -> None:

@@ -19,6 +19,7 @@ from judgeloop_common.recipe.data import DataConfig, Source
 from judgeloop_trainer.data.locations import find_files
 from judgeloop_trainer.data.mixing import epoch_order, rows_per_epoch
 from judgeloop_trainer.data.tokenising import tokenised_table
+from judgeloop_trainer.pictures import Picture
 
 if TYPE_CHECKING:
     from judgeloop_trainer.tokenizer import PolicyTokenizer
@@ -37,6 +38,7 @@ class Row:
     extra: dict[str, Any]
     """The row's other fields, those of verl's extra_info among them."""
     stored_messages: str | None = None
+    images: Sequence[Picture] = ()
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -68,6 +70,9 @@ class _Part:
             pc.binary_length(self._table[name]).fill_null(0) for name in ("prompt", "reference", "extra")
         ]
         return np.sum([size.to_numpy()[self.kept] for size in sizes], axis=0)  # type: ignore[no-any-return]
+
+    def image_counts(self) -> NDArray[np.int32]:
+        return pc.list_value_length(self._table["images"]).to_numpy()[self.kept]  # type: ignore[no-any-return]
 
     def kept_values(self, column: str) -> list[Any]:
         values = self._table[column].to_pylist()
@@ -110,6 +115,7 @@ class Dataset:
             reference=cells["reference"].as_py(),
             extra=json.loads(cells["extra"].as_py()),
             stored_messages=cells["messages"].as_py(),
+            images=[_picture(image) for image in cells["images"]],
         )
 
     def __iter__(self) -> Iterator[Row]:
@@ -133,9 +139,18 @@ class Dataset:
         """How much of each row a judge could be shown: its prompt, reference and other fields."""
         return np.concatenate([part.text_bytes() for part in self._parts])
 
+    def image_counts(self) -> NDArray[np.int32]:
+        return np.concatenate([part.image_counts() for part in self._parts])
+
     def row_digests(self) -> set[bytes]:
         """Two datasets have a digest in common for each row that is in both."""
         return {digest for part in self._parts for digest in part.kept_values("digest")}
+
+
+def _picture(cell: pa.StructScalar) -> Picture:
+    """Its file stays in the mapped table until it is read."""
+    ids = cell["ids"].values.to_numpy().copy()
+    return Picture(cell["name"].as_py(), ids, memoryview(cell["file"].as_buffer()))
 
 
 def load_data(recipe: Recipe, tokenizer: "PolicyTokenizer") -> tuple[Dataset, Dataset | None]:

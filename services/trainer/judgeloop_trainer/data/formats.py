@@ -1,5 +1,6 @@
 """A data file of any format as a stream of records."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -83,7 +84,8 @@ def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     try:
         # Without a buffer size pyarrow reads a whole row group, which can be the whole file.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = 4 if harbor_tasks.COLUMN in file.schema_arrow.names else 256  # an archive may be large
+            has_files = re.search(r"binary|image", str(file.schema_arrow.remove_metadata()), re.IGNORECASE)
+            rows = 4 if has_files else 256  # an archive or an image may be large
             for batch in file.iter_batches(batch_size=rows, use_threads=False):
                 yield from batch.to_pylist(maps_as_pydicts="strict")
     except (pa.ArrowException, ValueError, KeyError) as error:

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from judgeloop_common.recipe.data import DataConfig, Source
-from judgeloop_trainer.data.cache import SCHEMA, cached_table
+from judgeloop_trainer.data.cache import SCHEMA, NamedImages, cached_table
 from judgeloop_trainer.data.formats import blaming, read_records
+from judgeloop_trainer.data.image_cells import load_images
 from judgeloop_trainer.data.prompts import Prompt, PromptBuilder
+from judgeloop_trainer.pictures import Album, Picture
 
 if TYPE_CHECKING:
     from judgeloop_trainer.tokenizer import PolicyTokenizer
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BATCH_CHARACTERS = 2**20
+_IMAGE_BYTES_PER_CHARACTER = 16
 _PROGRESS_SECONDS = 30
 
 Draft = dict[str, Any]
@@ -33,27 +37,37 @@ def tokenised_table(
     files: dict[str, Path], source: Source, data: DataConfig, tokenizer: "PolicyTokenizer"
 ) -> pa.Table:
     settings = [data.row_format(source).model_dump(), source.task, source.limit, data.chat_template_args]
-    drafts = islice(_drafts(files, source, data, tokenizer), source.limit)
+    named = NamedImages(list(files.values()))
+    drafts = islice(_drafts(files, source, data, tokenizer, named), source.limit)
     batches = (_tokenised(batch, tokenizer) for batch in iter(lambda: _next_batch(drafts), []))
-    return cached_table(files.values(), [settings, tokenizer.fingerprint], batches)
+    return cached_table(named, [settings, data.max_image_pixels, tokenizer.fingerprint], batches)
 
 
 def _drafts(
-    files: dict[str, Path], source: Source, data: DataConfig, tokenizer: "PolicyTokenizer"
+    files: dict[str, Path], source: Source, data: DataConfig, tokenizer: "PolicyTokenizer", named: NamedImages
 ) -> Iterator[Draft]:
     builder = PromptBuilder(data.row_format(source))
     report_at = time.monotonic() + _PROGRESS_SECONDS
     for file, (name, path) in enumerate(files.items()):
         for number, record in read_records(name, path, builder.expected_columns):
             with blaming(name, number):
-                draft = _draft(builder.build(record), source, data, tokenizer)
+                prompt, album = builder.build(record), Album()
+                if prompt.images:
+                    tokenizer.require_vision()
+                images = load_images(
+                    prompt.images, path.parent, data.max_image_pixels, partial(named.note, file)
+                )
+                pictures = [album.add(tokenizer.picture(image)) for image in images]
+                draft = _draft(prompt, pictures, source, data, tokenizer)
             yield draft | {"file": file, "number": number}
             if time.monotonic() > report_at:
                 log.info("Tokenising %s: at row %d", name, number)
                 report_at = time.monotonic() + _PROGRESS_SECONDS
 
 
-def _draft(prompt: Prompt, source: Source, data: DataConfig, tokenizer: "PolicyTokenizer") -> Draft:
+def _draft(
+    prompt: Prompt, pictures: list[Picture], source: Source, data: DataConfig, tokenizer: "PolicyTokenizer"
+) -> Draft:
     texts = {
         "task": source.task or prompt.task,
         "prompt": prompt.text,
@@ -62,11 +76,20 @@ def _draft(prompt: Prompt, source: Source, data: DataConfig, tokenizer: "PolicyT
         "rendered": tokenizer.render(prompt.messages, data.chat_template_args),
     }
     # Hashing also finds text that cannot be encoded, while its row is still known.
-    digest = hashlib.sha256("\0".join(text or "" for text in texts.values()).encode()).digest()
+    hashed = [*(text or "" for text in texts.values()), *(picture.name for picture in pictures)]
+    digest = hashlib.sha256("\0".join(hashed).encode()).digest()
     ids = tokenizer.encode_if_quoting(prompt.messages, data.chat_template_args)
+    if pictures:
+        ids = tokenizer.with_pictures(ids or tokenizer.encode([str(texts["rendered"])])[0], pictures)
     is_plain = prompt.messages == [{"role": "user", "content": prompt.text}]
     messages = None if is_plain else json.dumps(prompt.messages, ensure_ascii=False)
-    return {**texts, "digest": digest, "prompt_ids": ids, "messages": messages}
+    return {
+        **texts,
+        "digest": digest,
+        "prompt_ids": ids,
+        "messages": messages,
+        "images": list(map(vars, pictures)),
+    }
 
 
 def _next_batch(drafts: Iterator[Draft]) -> list[Draft]:
@@ -74,6 +97,7 @@ def _next_batch(drafts: Iterator[Draft]) -> list[Draft]:
     while size < _BATCH_CHARACTERS and (draft := next(drafts, None)):
         batch.append(draft)
         size += len(draft["rendered"]) + len(draft["extra"]) + len(draft["reference"] or "")
+        size += sum(len(image["file"]) for image in draft["images"]) // _IMAGE_BYTES_PER_CHARACTER
     return batch
 
 

@@ -3,6 +3,7 @@
 base          the protocol, which a new kind of environment implements in one file
 episode       the loop: the policy speaks, the environment answers
 messages      the texts for the policy and the judge
+sight         the images that the policy is shown
 conversation  the messages as exact tokens
 actions       from the policy's words to tool calls
 """

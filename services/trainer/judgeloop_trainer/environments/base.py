@@ -12,7 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+RawImage: TypeAlias = "bytes | Image"
+"""A file or a Pillow image, as yet unchecked."""
+NOT_SHOWN = "[image, not shown]"
 
 DEADLINE: ContextVar[asyncio.Timeout] = ContextVar("deadline")
 """The `timeout_seconds` of the episode that this task plays."""
@@ -63,12 +70,16 @@ class Opening:
     """A message without a call is a mistake. Otherwise it is the final answer, and ends the episode."""
     plain_text: bool = False
     """Whatever the recipe's `actions`, the whole message is the only argument of the only tool."""
+    images: Sequence[RawImage] = ()
+    """As in an `Observation`."""
 
 
 @dataclass(frozen=True)
 class Observation:
     text: str
     done: bool = False
+    images: Sequence[RawImage] = ()
+    """The text has `NOT_SHOWN` in the place of each. It is changed for those that the policy gets to see."""
 
 
 @dataclass(frozen=True)

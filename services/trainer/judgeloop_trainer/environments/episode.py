@@ -1,6 +1,7 @@
 """One sample's episode: the policy speaks and the environment answers, until either or a limit ends it."""
 
 import asyncio
+import json
 import math
 import sys
 import time
@@ -15,19 +16,28 @@ import numpy as np
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe.episodes import EpisodeConfig
 from judgeloop_common.v1.rollout_pb2 import GenerateResponse
+from judgeloop_trainer.content import Content
 from judgeloop_trainer.environments.actions import Actions, Call, Mistake
 from judgeloop_trainer.environments.base import (
     DEADLINE,
     Assignment,
     Environment,
-    Episode,
     EpisodeFailed,
     Observation,
+    Opening,
     SingleTurn,
 )
 from judgeloop_trainer.environments.conversation import Conversation
-from judgeloop_trainer.environments.messages import clipped, first_messages, transcript, without_thinking
+from judgeloop_trainer.environments.messages import (
+    first_messages,
+    result_messages,
+    transcript,
+    with_images,
+    without_thinking,
+)
+from judgeloop_trainer.environments.sight import Sight
 from judgeloop_trainer.learner.messages import Tokens
+from judgeloop_trainer.pictures import Album, Picture
 from judgeloop_trainer.samples import Ending, Group, Outcome, Sample
 
 if TYPE_CHECKING:
@@ -47,6 +57,7 @@ class Player:
     template_args: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        self._sight = Sight(self.config, self.tokenizer)
         self._max_tokens = min(self.config.max_tokens, self.tokenizer.context_length)
         if isinstance(self.environment, SingleTurn):
             self._max_tokens = sys.maxsize  # the engine's context is the only limit
@@ -67,11 +78,19 @@ class Player:
                     mistakes.append(call)
                     return Observation(call.text)
                 set_deadline(self.config.timeout_seconds)
-                return await episode.call(call.tool, call.arguments)
+                observation = await episode.call(call.tool, call.arguments)
+                set_deadline(None)
+                return observation
 
-            actions, conversation = self._open(group, episode)
+            set_deadline(None)
+            opening = episode.opening
+            [text], pictures = await self._sight.look(
+                [Observation(opening.text, images=opening.images)], group.album
+            )
+            first = with_images(text, len(pictures))
+            actions, conversation = self._open(group, opening, first, pictures)
             told = len(conversation.messages)
-            ending = await self._take_turns(conversation, actions, reply, act)
+            ending = await self._take_turns(conversation, group.album, actions, reply, act)
             answer = next(m["content"] for m in reversed(conversation.messages) if m["role"] == "assistant")
             set_deadline(self.config.timeout_seconds)
             reward = await episode.finish(without_thinking(answer))
@@ -87,26 +106,30 @@ class Player:
             text=answer,
         )
         if group.messages is not None:
-            first = [{"role": "user", "content": clipped(episode.opening.text, self.config.max_output_chars)}]
-            messages = first[: bool(episode.opening.text)] + conversation.messages[told:]
-            sample.text, sample.turns = transcript(messages), conversation.turns
+            messages = [{"role": "user", "content": first}][: bool(first)] + conversation.messages[told:]
+            sample.images = conversation.pictures[len(group.images) :]
+            judged = min(len(sample.images), self.config.judge_images)
+            sample.text, sample.turns = transcript(messages, judged), conversation.turns
             score = reward.score + self.config.mistake_reward * len(mistakes)
-            sample.outcome = Outcome(ending, score, dict(reward.components), messages)
+            sample.outcome = Outcome(ending, score, dict(reward.components), messages, images_judged=judged)
         return sample
 
-    def _open(self, group: Group, episode: Episode) -> tuple[Actions, Conversation]:
-        actions = Actions(episode.opening, self.config.actions, self.tokenizer.chat_template)
-        tools = {"tools": actions.schemas} if actions.in_template else {}
+    def _open(
+        self, group: Group, opening: Opening, observed: Content, pictures: list[Picture]
+    ) -> tuple[Actions, Conversation]:
+        actions = Actions(opening, self.config.actions, self.tokenizer.chat_template)
+        tools = {}
+        if actions.in_template:  # a description, too, may quote a control token such as <image>
+            tools["tools"] = json.loads(
+                self.tokenizer.defuse(json.dumps(actions.schemas, ensure_ascii=False))
+            )
         conversation = Conversation(self.tokenizer, group.prompt_ids, {**self.template_args, **tools})
         if group.messages is not None:
-            text = clipped(episode.opening.text, self.config.max_output_chars)
-            first = partial(
-                first_messages, group.messages, episode.opening.system, actions.instructions, text
-            )
+            first = partial(first_messages, group.messages, opening.system, actions.instructions, observed)
             try:
-                conversation.hear(first(system_role=True))
+                conversation.hear(first(system_role=True), [*group.images, *pictures])
             except InputError:  # some templates refuse a system message
-                conversation.hear(first(system_role=False))
+                conversation.hear(first(system_role=False), [*group.images, *pictures])
         if (length := len(conversation.context)) >= self._max_tokens:
             raise EpisodeFailed(
                 f"The prompt, the tools and the first observation have {length:,} tokens, and the context "
@@ -117,6 +140,7 @@ class Player:
     async def _take_turns(
         self,
         conversation: Conversation,
+        album: Album,
         actions: Actions,
         reply: Callable[[Tokens, int], Awaitable[GenerateResponse]],
         act: Callable[[Call | Mistake], Awaitable[Observation]],
@@ -129,18 +153,16 @@ class Player:
             calls = actions.read(conversation.say(np.array(said.token_ids, np.int32)))
             if not calls:
                 return "tokens" if said.truncated else "answer"
-            results, done = [], False
+            observations, done = [], False
             for call in calls:
                 started = time.monotonic()
                 seen = await act(call)
                 seconds += time.monotonic() - started
-                results.append(clipped(seen.text, self.config.max_output_chars))
+                observations.append(seen)
                 if (done := seen.done) or seconds >= self.config.max_seconds:
                     break
-            if actions.in_template:
-                conversation.hear([{"role": "tool", "content": result} for result in results])
-            else:
-                conversation.hear([{"role": "user", "content": "\n\n".join(results)}])
+            texts, pictures = await self._sight.look(observations, album)
+            conversation.hear(result_messages(texts, len(pictures), tool_role=actions.in_template), pictures)
             if done or seconds >= self.config.max_seconds:
                 return "done" if done else "time"
         return "turns"

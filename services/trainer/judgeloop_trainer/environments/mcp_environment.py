@@ -19,7 +19,7 @@ from judgeloop_trainer.environments.base import (
     Tool,
 )
 from judgeloop_trainer.environments.mcp_task import McpTask, read_task
-from judgeloop_trainer.environments.tool_results import result_text
+from judgeloop_trainer.environments.tool_results import result_images, result_text
 
 if TYPE_CHECKING:
     from judgeloop_trainer.environments.mcp_connection import Connection
@@ -63,8 +63,8 @@ class _McpEpisode:
 
     async def open(self, show_setup: bool) -> None:
         await self._list_tools()
-        texts = [(await self._own_call(call))[1] for call in self._task.setup_tool]
-        if texts:
+        setup = [await self._own_call(call) for call in self._task.setup_tool]
+        if setup:
             await self._list_tools()  # setup may change them
         hidden = {self._full_name(call.name) for call in self._task.evaluate_tool}
         if self._task.agent_tools is None:
@@ -77,10 +77,14 @@ class _McpEpisode:
         if unknown := [name for name in names if name not in self._tools]:
             raise InputError(f"`agent_tools` names `{unknown[0]}`. The tools: {', '.join(self._tools)}.")
         offered = [replace(self._tools[name][1], name=name) for name in names if name not in hidden]
-        self.opening = Opening(offered, "\n\n".join(texts) if show_setup else "", self._task.system_prompt)
+        shown = setup if show_setup else []
+        images = [image for result, _ in shown for image in result_images(result)]
+        text = "\n\n".join(text for _, text in shown)
+        self.opening = Opening(offered, text, self._task.system_prompt, images=images)
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
-        return Observation((await self._call(tool, arguments))[1])
+        result, text = await self._call(tool, arguments)
+        return Observation(text, images=result_images(result))
 
     async def finish(self, answer: str) -> Reward:
         rewards = [_reward(call, *await self._own_call(call)) for call in self._task.evaluate_tool]

@@ -1,8 +1,12 @@
 """An episode's texts: how it opens for the policy, how much it is shown, and what the judge reads."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from judgeloop_trainer.content import IMAGE, Content, as_text, joined, parts
+from judgeloop_trainer.environments.base import NOT_SHOWN
 
 Message = dict[str, Any]
 
@@ -17,7 +21,7 @@ def without_thinking(text: str) -> str:
 
 
 def first_messages(
-    given: Sequence[Message], system: str, instructions: str, text: str, *, system_role: bool
+    given: Sequence[Message], system: str, instructions: str, text: Content, *, system_role: bool
 ) -> list[Message]:
     """The row's messages under an environment's `system` message, and followed by its `text`."""
     messages = [dict(message) for message in given]
@@ -30,22 +34,37 @@ def first_messages(
     return messages
 
 
+def result_messages(texts: Sequence[str], images: int, *, tool_role: bool) -> list[Message]:
+    """One turn's observations. Images come from the user, since not every template takes a tool's."""
+    if not tool_role:
+        return [{"role": "user", "content": with_images("\n\n".join(texts), images)}]
+    results: list[Message] = [{"role": "tool", "content": text} for text in texts]
+    return [*results, {"role": "user", "content": [IMAGE] * images}] if images else results
+
+
 def clipped(text: str, limit: int) -> str:
     if (excess := len(text) - limit) > 0:
         text = f"{text[: limit // 2]}\n[{excess:,} characters left out]\n{text[limit // 2 + excess :]}"
     return text.encode(errors="replace").decode()
 
 
-def transcript(messages: Sequence[Message]) -> str:
+def with_images(text: str, count: int) -> Content:
+    return joined(text, [IMAGE] * count, between="\n")
+
+
+def transcript(messages: Sequence[Message], images_judged: int = 0) -> str:
     """It has no thinking. No message can pass for the start of another, or make earlier ones thinking."""
-    parts = []
+    images = sum(parts(message["content"]).count(IMAGE) for message in messages)
+    numbered = (f"[image {number}]" for number in itertools.count(1))
+    labels = itertools.chain([NOT_SHOWN] * (images - images_judged), numbered)
+    sections = []
     for message in messages:
-        role, text = message["role"], message["content"]
+        role, text = message["role"], as_text(message["content"], labels)
         if text := without_thinking(text) if role == "assistant" else text:
             text = _LIKE_THINKING.sub("< ", _LIKE_A_HEADING.sub("quoted: ", text))
-            parts.append(f"[{role}]\n{text}")
-    return "\n\n".join(parts)
+            sections.append(f"[{role}]\n{text}")
+    return "\n\n".join(sections)
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _joined(*contents: Content) -> Content:
+    return joined(*contents, between="\n\n")

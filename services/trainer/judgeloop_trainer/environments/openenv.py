@@ -11,16 +11,18 @@ from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.tool_servers import OpenEnvConfig
 from judgeloop_trainer.data.columns import look_up
 from judgeloop_trainer.environments.base import (
+    NOT_SHOWN,
     Assignment,
     Episode,
     EpisodeFailed,
     Observation,
     Opening,
+    RawImage,
     Reward,
     Tool,
 )
 from judgeloop_trainer.environments.openenv_sessions import Refusal, Replicas, Session
-from judgeloop_trainer.environments.tool_results import as_text, result_text
+from judgeloop_trainer.environments.tool_results import as_text, raw_image, result_images, result_text
 
 log = logging.getLogger(__name__)
 
@@ -75,26 +77,27 @@ class _OpenEnvEpisode:
         self._earned = 0.0
 
     async def open(self, schema: dict[str, Any]) -> None:
-        first = self._last["observation"]
-        for path in (*self._config.reward_fields, *(self._config.observation_fields or ())):
+        first, config = self._last["observation"], self._config
+        for path in (*config.reward_fields, *config.image_fields, *(config.observation_fields or ())):
             if path.partition(".")[0] == "metadata" and "metadata" not in first:
                 raise InputError(
                     f"The recipe names `{path}`, but {self._session.url} sends no metadata, like all servers "
                     "of openenv-core 0.2. Upgrade it, or make that a field of the observation."
                 )
+        text, images = self._shown(first)
         if not self._has_tools:
             own = {name: each for name, each in schema.get("properties", {}).items() if name != "metadata"}
             parameters = {key: schema[key] for key in ("type", "required", "$defs") if key in schema}
             tool = Tool(
                 "step", schema.get("description", "Take an action."), parameters | {"properties": own}
             )
-            self.opening = Opening([tool], self._shown(first), until_done=True)
+            self.opening = Opening([tool], text, until_done=True, images=images)
             return
         listed = (await self._session.ask("step", {"type": "list_tools"}))["observation"].get("tools")
         if not listed:
             raise EpisodeFailed(f"The OpenEnv server {self._session.url} lists no tools.")
         tools = [Tool(t["name"], t.get("description", ""), t.get("input_schema", {})) for t in listed]
-        self.opening = Opening(tools, self._shown(first))
+        self.opening = Opening(tools, text, images=images)
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
         action = {"type": "call_tool", "tool_name": tool, "arguments": arguments}
@@ -109,12 +112,12 @@ class _OpenEnvEpisode:
         self._earned += _number("reward", self._last.get("reward"))
         seen = self._last["observation"]
         if not (self._has_tools and "tool_name" in seen):
-            text = self._shown(seen)
+            text, images = self._shown(seen)
         elif isinstance(error := seen.get("error"), dict):
-            text = f"Error: {error.get('message')}"
+            text, images = f"Error: {error.get('message')}", []
         else:
-            text = result_text(seen.get("result"))
-        return Observation(text, bool(self._last.get("done")))
+            text, images = result_text(seen.get("result")), result_images(seen.get("result"))
+        return Observation(text, bool(self._last.get("done")), images)
 
     async def finish(self, answer: str) -> Reward:
         score, parts = self._earned, {"steps": self._earned} if self._config.reward_fields else {}
@@ -126,7 +129,15 @@ class _OpenEnvEpisode:
             score += weight * part
         return Reward(score, parts)
 
-    def _shown(self, observation: dict[str, Any]) -> str:
+    def _shown(self, observation: dict[str, Any]) -> tuple[str, list[RawImage]]:
+        """The text, with a line for each image, and the images."""
+        paths = self._config.image_fields
+        images = [raw_image(value) for path in paths if (value := _field(observation, path))]
+        for path in paths:
+            observation = _without(observation, path)
+        return "\n".join(filter(None, [self._text(observation), *[NOT_SHOWN] * len(images)])), images
+
+    def _text(self, observation: dict[str, Any]) -> str:
         if (paths := self._config.observation_fields) is None:
             fields = {name: value for name, value in observation.items() if name != "metadata"}
         else:
@@ -157,6 +168,13 @@ def _field(observation: Any, path: str) -> Any:
     for name in path.split("."):
         observation = observation.get(name) if isinstance(observation, dict) else None
     return observation
+
+
+def _without(observation: dict[str, Any], path: str) -> dict[str, Any]:
+    name, _, inner = path.partition(".")
+    if inner and isinstance(observation.get(name), dict):
+        return observation | {name: _without(observation[name], inner)}
+    return {key: value for key, value in observation.items() if key != path}
 
 
 def _number(name: str, value: Any) -> float:

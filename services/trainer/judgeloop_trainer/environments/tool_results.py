@@ -1,8 +1,15 @@
-"""What a server returns, as text for the policy. OpenEnv's tool results have MCP's shape."""
+"""What a server returns, as text and images for the policy. OpenEnv's tool results have MCP's shape."""
 
+import base64
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from judgeloop_trainer.environments.base import NOT_SHOWN, RawImage
 
 
 def as_text(value: Any) -> str:
@@ -16,9 +23,34 @@ def result_text(result: Any) -> str:
     return f"Error: {text}" if result.get("is_error") and not text.startswith("Error") else text
 
 
+def result_images(result: Any) -> list[RawImage]:
+    blocks = result.get("content") if isinstance(result, dict) else None
+    return [
+        raw_image(block.get("data"))
+        for block in (blocks if isinstance(blocks, list) else ())
+        if _is_image(block)
+    ]
+
+
+def raw_image(value: Any) -> RawImage:
+    """From base64, a data: URL or rows of pixels. Anything else is an empty file, which cannot be shown."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if isinstance(value, str):
+            return base64.b64decode(value.rpartition(",")[2])
+        if (pixels := np.array(value, np.uint8)).ndim > 1:
+            return Image.fromarray(pixels)
+    return b""
+
+
+def _is_image(block: Any) -> bool:
+    return isinstance(block, Mapping) and block.get("type") == "image"
+
+
 def _block_text(block: Any) -> str:
     if not isinstance(block, Mapping):
         return as_text(block)
+    if _is_image(block):
+        return NOT_SHOWN
     inner = block.get("resource") or block
     if isinstance(text := inner.get("text"), str):
         return text

@@ -19,15 +19,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from PIL import Image
+
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.files import read_text
+from judgeloop_common.images import image_format
 from judgeloop_common.recipe.environments import PythonEnvironment
 from judgeloop_trainer.environments.base import (
+    NOT_SHOWN,
     Assignment,
     Episode,
     EpisodeFailed,
     Observation,
     Opening,
+    RawImage,
     Reward,
     Tool,
 )
@@ -73,7 +78,7 @@ class _UserEpisode:
         options = copy.deepcopy(self._config.options)
         self._instance = await self._run("__init__", partial(user_class, **options))
         row = {"prompt": assignment.prompt, "reference": assignment.reference, **assignment.fields}
-        text = await self._method("reset", copy.deepcopy(row), assignment.seed)
+        text, images = _as_shown(await self._method("reset", copy.deepcopy(row), assignment.seed))
         try:
             written = [each.get("function", each) for each in getattr(self._instance, "tools", None) or ()]
             tools = [Tool(t["name"], t.get("description", ""), t.get("parameters", {})) for t in written]
@@ -81,7 +86,9 @@ class _UserEpisode:
             raise self._misuse(
                 "`tools` must be a list of dicts with name, description and parameters"
             ) from None
-        self.opening = Opening(tools or [_REPLY], _as_text(text), until_done=not tools, plain_text=not tools)
+        self.opening = Opening(
+            tools or [_REPLY], text, until_done=not tools, plain_text=not tools, images=images
+        )
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Observation:
         action = arguments["text"] if self.opening.plain_text else {"name": tool, "arguments": arguments}
@@ -89,7 +96,8 @@ class _UserEpisode:
         if not (isinstance(result, tuple | list) and len(result) == 3):
             raise self._misuse(f"`step` must return (observation, reward, done), not {result!r:.100}")
         self._add(result[1])
-        return Observation(_as_text(result[0]), bool(result[2]))
+        text, images = _as_shown(result[0])
+        return Observation(text, bool(result[2]), images)
 
     async def finish(self, answer: str) -> Reward:
         self._add(await self._method("finish", answer))
@@ -183,7 +191,23 @@ def _load(config: PythonEnvironment) -> Any:
     return found
 
 
-def _as_text(observation: Any) -> str:
+def _as_shown(observation: Any) -> tuple[str, list[RawImage]]:
+    """An image may be the whole observation, one of a list of texts and images, or anywhere in its JSON."""
+    images: list[RawImage] = []
+
+    def as_text(value: Any) -> str:
+        if not _is_image(value):
+            return str(value)
+        images.append(value if isinstance(value, bytes) else value.copy())  # the class may draw on
+        return NOT_SHOWN
+
     if isinstance(observation, str | None):
-        return observation or ""
-    return json.dumps(observation, ensure_ascii=False, default=str)
+        return observation or "", images
+    items = observation if isinstance(observation, list | tuple) else [observation]
+    if any(map(_is_image, items)) and all(isinstance(item, str) or _is_image(item) for item in items):
+        return "\n".join(map(as_text, items)), images
+    return json.dumps(observation, ensure_ascii=False, default=as_text), images
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (isinstance(value, bytes) and image_format(value) is not None)

@@ -2,7 +2,7 @@
 
 - `run` reads the folder, and `groups` its logs. Neither needs numpy, so the base install can report.
 - `overview` gathers the figures, the `charts` and the `advice`.
-- Samples come from `search` on the live page, and from `selection` in a report.
+- Samples come from `search` on the live page, and from `selection` in a report. `previews` adds images.
 - `document` joins the files in `page/` into one, and `routes` serves it.
 - `tables` and `plots` are the exports.
 """

@@ -17,12 +17,14 @@ _AWAITED = {
     "rollout": "samples",
     "environment": "the environment",
     "checkpoint": "checkpoints",
+    "imbalance": "the rank with most tokens",
 }
 _REMEDIES = {
     "environment": "raise its max_parallel or train.max_staleness, or add servers",
     "validation": "validate on fewer rows, or raise train.val_every",
     "checkpoint": "raise train.save_every, or put run_dir on a faster disk",
     "publishing": "a train.max_staleness above 0 hides the upload, and a lower model.lora.rank shortens it",
+    "imbalance": "raise train.prompts_per_step, or use fewer ranks",
 }
 
 
@@ -48,6 +50,8 @@ def advice(run: Run) -> str | None:
     if cause is None or seconds[cause] < _SLIGHT * total:
         return f"{span} the learner computed {compute / total:.0%} of the time, so no wait is worth removing."
     remedy = _REMEDIES.get(cause, "see docs/metrics.md for what helps")
+    if cause == "publishing" and run.setting("model.tuning") == "full":
+        remedy = "a train.max_staleness above 0 hides the reload, and run_dir on a faster disk shortens it"
     if cause in ("judge", "rollout"):
         # Both waits go together, since a sample's whole way must fit into the steps that are in flight.
         busy = total - seconds.get("judge", 0) - seconds.get("rollout", 0)

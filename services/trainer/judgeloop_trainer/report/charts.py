@@ -29,6 +29,7 @@ TIME_COLOURS = {
     "checkpoint": "#c2a51c",
     "startup": GREY,
     "replay": "#a5785a",
+    "imbalance": "#6b8e23",
     "pause": "#5ab4c9",
 }
 

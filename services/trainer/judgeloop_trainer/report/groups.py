@@ -21,11 +21,17 @@ def read_groups(run: Run, part: str, step: int) -> list[Record]:
                 case "group":
                     row = _pick(record, "id", "task", "prompt", "reference", "extra")
                     row["origin"] = record["origin"].rpartition("/")[2]  # a report gets passed around
-                    groups[record["id"]] = {"set": part, "step": step, **row, "samples": {}}
+                    groups[record["id"]] = {
+                        "set": part,
+                        "step": step,
+                        **row,
+                        **_images(record),
+                        "samples": {},
+                    }
                 case "sample":
                     sample = _pick(record, "index", "version", "text", "truncated") | _NO_VERDICT
                     sample["tokens"] = len(record["tokens"].rstrip("=")) * 3 // 16  # base64 of int32
-                    groups[record["group"]]["samples"][record["index"]] = sample
+                    groups[record["group"]]["samples"][record["index"]] = sample | _images(record)
                 case "verdicts":
                     for verdict in record["verdicts"]:
                         sample = groups[record["group"]]["samples"][verdict["sample"]]
@@ -84,6 +90,10 @@ def read_pairs(run: Run) -> list[Record]:
     return pairs
 
 
+def paired_groups(pairs: list[Record]) -> list[Record]:
+    return [pair[end] for pair in pairs for end in ("before", "after")]
+
+
 def validation_ends(run: Run) -> tuple[int, int] | None:
     steps = [line["step"] for line in run.validations if run.log_path("val", line["step"]).exists()]
     return (steps[0], steps[-1]) if len(steps) > 1 else None
@@ -96,6 +106,13 @@ def tally(pairs: list[Record]) -> dict[str, int]:
         "better": sum(change > 0 for change in changes),
         "worse": sum(change < 0 for change in changes),
     }
+
+
+def _images(record: Record) -> Record:
+    if "images" not in record:
+        return {}
+    names = [image["name"] for image in record["images"]]
+    return {"images": names, "images_judged": record.get("outcome", {}).get("images_judged", len(names))}
 
 
 def _pick(record: Record, *keys: str) -> Record:

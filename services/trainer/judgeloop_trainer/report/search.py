@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from judgeloop_common.errors import InputError
 from judgeloop_trainer.report.document import to_json
-from judgeloop_trainer.report.groups import read_groups, read_pairs, tally
+from judgeloop_trainer.report.groups import paired_groups, read_groups, read_pairs, tally
+from judgeloop_trainer.report.previews import previews
 from judgeloop_trainer.report.run import Record, Run
 
 _PAGE_ITEMS = 40
@@ -31,6 +32,11 @@ class Query:
 
 
 def find_groups(run: Run, query: Query) -> Record:
+    page = _page_of_groups(run, query)
+    return page | {"previews": previews(run, page["items"])}
+
+
+def _page_of_groups(run: Run, query: Query) -> Record:
     found: list[Record] = []
     problems: list[str] = []
     deadline = time.monotonic() + _SECONDS
@@ -55,7 +61,8 @@ def find_pairs(run: Run, query: Query) -> Record:
     matching.sort(key=lambda pair: sign * (pair["change"] or 0))
     found: list[Record] = []
     stop = _fill(found, matching, query.skip)
-    return {"items": found, "tally": tally(pairs), "next": None if stop is None else {"skip": stop}}
+    page = {"items": found, "tally": tally(pairs), "next": None if stop is None else {"skip": stop}}
+    return page | {"previews": previews(run, paired_groups(found))}
 
 
 def matches(group: Record, query: Query) -> bool:

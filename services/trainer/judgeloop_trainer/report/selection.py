@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from judgeloop_common.errors import InputError
 from judgeloop_trainer.report.document import to_json
-from judgeloop_trainer.report.groups import read_groups, read_pairs, tally, validation_ends
+from judgeloop_trainer.report.groups import paired_groups, read_groups, read_pairs, tally, validation_ends
+from judgeloop_trainer.report.previews import previews
 from judgeloop_trainer.report.run import Record, Run
 
 T = TypeVar("T")
@@ -26,8 +27,10 @@ def select(run: Run) -> Record:
     selection.add_alarms()
     pairs = selection.add_pairs()
     selection.add_steps()
+    groups = sorted(selection.groups.values(), key=lambda group: (-group["step"], group["id"]))
     return {
-        "groups": sorted(selection.groups.values(), key=lambda group: (-group["step"], group["id"])),
+        "groups": groups,
+        "previews": previews(run, [*groups, *paired_groups(selection.pairs)]),
         "pairs": selection.pairs,
         "tally": tally(pairs),
         "selection": selection.statement(),
@@ -88,7 +91,7 @@ class _Selection:
                 self._hold(_fit(group, _ONE_GROUP))
 
     def statement(self) -> str:
-        groups = [*self.groups.values(), *(pair[end] for pair in self.pairs for end in ("before", "after"))]
+        groups = [*self.groups.values(), *paired_groups(self.pairs)]
         held = sum(len(group["samples"]) for group in groups)
         counts = {("train", line["step"]): line["samples"] for line in self._run.steps}
         counts |= {("val", line["step"]): line["samples"] for line in self._run.validations}

@@ -12,7 +12,15 @@ from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_trainer.coordinator.scoring import Scorer
 from judgeloop_trainer.research.pool import work_through
-from judgeloop_trainer.research.results import Line, SampleId, appending, read_header, read_lines, sample_id
+from judgeloop_trainer.research.results import (
+    Line,
+    SampleId,
+    appending,
+    read_header,
+    read_images,
+    read_lines,
+    sample_id,
+)
 from judgeloop_trainer.samples import Verdict
 
 SCORES_SUFFIX = ".scores.jsonl"
@@ -84,13 +92,14 @@ class Evaluation:
                 tally.add(line)
 
             async def score(output: Line) -> None:
-                line = await _judged(output, tasks[output["task"]], scorer, tally)
+                line = await _judged(output, self._outputs, tasks[output["task"]], scorer, tally)
                 scores.append(line)
                 tally.add(line)
 
-            for output in read_lines(self._outputs, "outputs"):
-                if tally.is_settled(output):  # on a resume, all that is left may be answers that fail
-                    scorer.remember(_request(output, tasks[output["task"]]), asked_model=False)
+            settled = filter(tally.is_settled, read_lines(self._outputs, "outputs"))
+            # On a resume, all that is left may be answers that fail.
+            for name, output in {line["task"]: line for line in settled}.items():
+                scorer.remember(_request(output, self._outputs, tasks[name]), asked_model=False)
             waiting = (line for line in read_lines(self._outputs, "outputs") if not tally.is_settled(line))
             await work_through(
                 waiting, score, in_flight, lambda: f"{len(tally.verdicts):,} of {self._total:,} verdicts"
@@ -98,7 +107,7 @@ class Evaluation:
         return tally
 
 
-def _request(output: Line, task: pb.TaskInfo) -> pb.ScoreRequest:
+def _request(output: Line, outputs: Path, task: pb.TaskInfo) -> pb.ScoreRequest:
     response = pb.Response(
         id=f"eval-{output['row']}-{output['sample']}",
         text=output["response"],
@@ -108,15 +117,16 @@ def _request(output: Line, task: pb.TaskInfo) -> pb.ScoreRequest:
     return pb.ScoreRequest(
         task=task.name,
         prompt=output["prompt"],
+        images=read_images(outputs, output),
         responses=[response],
         reference=output["reference"],
         extra_json=json.dumps(output["extra"]),
     )
 
 
-async def _judged(output: Line, task: pb.TaskInfo, scorer: Scorer, tally: Tally) -> Line:
+async def _judged(output: Line, outputs: Path, task: pb.TaskInfo, scorer: Scorer, tally: Tally) -> Line:
     try:
-        [reply] = await scorer.score(_request(output, task), tally.charge)
+        [reply] = await scorer.score(_request(output, outputs, task), tally.charge)
     except InputError as error:
         raise InputError(f"{error} (while scoring {output['origin']})") from None
     tally.charge(reply.usage)

@@ -16,11 +16,14 @@ from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_trainer.coordinator.outage import Outage
-from judgeloop_trainer.coordinator.turns import sample_seed
+from judgeloop_trainer.coordinator.turns import prompt_request, sample_seed
 from judgeloop_trainer.data import Row, load_sources
-from judgeloop_trainer.research.adapters import find_adapter, read_adapter
+from judgeloop_trainer.pictures import Album
+from judgeloop_trainer.research.merge import base_model, merge
 from judgeloop_trainer.research.pool import work_through
-from judgeloop_trainer.research.results import ResultFile, appending, read_lines, sample_id
+from judgeloop_trainer.research.results import ResultFile, appending, image_folder, read_lines, sample_id
+from judgeloop_trainer.research.saved import Saved, SavedAdapter, find_saved, read_adapter
+from judgeloop_trainer.run_folder.image_files import image_path, store_image
 from judgeloop_trainer.samples import VALIDATION_EPOCH
 from judgeloop_trainer.tokenizer import PolicyTokenizer
 
@@ -45,14 +48,27 @@ def choose_model(own: ModelConfig, source: str | None, checkpoint: str | None) -
     path = Path(source).expanduser()
     if not path.is_dir() and path.parent != Path() and path.parent.is_dir():  # so it is no Hub id either
         raise InputError(f"There is no folder {source}.")
-    if adapter := find_adapter(path, checkpoint):
-        if adapter.base and adapter.base != own.name:
-            log.warning("%s was trained on %s, and is put on %s.", adapter.folder, adapter.base, own.name)
-        return own.model_copy(update={"adapter": adapter.folder})
+    saved = find_saved(path, checkpoint)
+    if isinstance(saved, SavedAdapter):
+        if saved.base and saved.base != own.name:
+            log.warning("%s was trained on %s, and is put on %s.", saved.folder, saved.base, own.name)
+        return own.model_copy(update={"adapter": saved.folder, "tuning": "lora"})
+    if saved:
+        source = str(_merged(saved))
     other = ModelConfig(
         name=source, trust_remote_code=own.trust_remote_code, dtype=own.dtype, device=own.device
     )
     return own.model_copy(update={"adapter": None}) if other.name == own.name else other
+
+
+def _merged(shards: Saved) -> Path:
+    """No engine loads shards. Their model is kept, so that the same command can resume."""
+    if shards.run is None:
+        raise InputError(f"{shards.folder} holds shards. Make a model of them with `judgeloop merge`.")
+    if not (folder := shards.run / "merged" / shards.folder.name).exists():
+        log.warning("Writing the checkpoint as a model to %s, which you may delete afterwards.", folder)
+        merge(shards, base_model(shards, None, False), folder, "auto")
+    return folder
 
 
 class Inference:
@@ -104,6 +120,7 @@ class Inference:
             wanted = [n for n in range(self._sampling.samples) if (row.index, n) not in self.done]
             if not wanted:
                 return
+            _keep_images(row, image_folder(outputs.path))
             stream = rollout.generate(self._request(row, wanted, policy))
             async with aclosing(stream) as samples:
                 async for sample in samples:
@@ -117,8 +134,7 @@ class Inference:
         )
 
     def _request(self, row: Row, samples: list[int], policy: pb.Policy) -> pb.GenerateRequest:
-        return pb.GenerateRequest(
-            prompt_ids=row.prompt_ids.tolist(),
+        request = pb.GenerateRequest(
             seeds=[
                 sample_seed(self._sampling.seed, VALIDATION_EPOCH, row.index, sample) for sample in samples
             ],
@@ -128,9 +144,17 @@ class Inference:
             stop_token_ids=self._tokenizer.stop_token_ids,
             min_policy=policy,
         )
+        request.MergeFrom(prompt_request(row.prompt_ids, Album(row.images), self._tokenizer))
+        return request
 
     def _line(self, row: Row, number: int, sample: pb.GenerateResponse) -> dict[str, Any]:
-        question = {"task": row.task, "prompt": row.prompt, "reference": row.reference, "extra": row.extra}
+        question: dict[str, Any] = {
+            "task": row.task,
+            "prompt": row.prompt,
+            "reference": row.reference,
+            "extra": row.extra,
+        }
+        question |= {"images": [picture.name for picture in row.images]} if row.images else {}
         return {
             "row": row.index,
             "sample": number,
@@ -158,6 +182,15 @@ class Inference:
             "rows": len(self.rows),
             **asdict(self._sampling),
         }
+
+
+def _keep_images(row: Row, folder: Path) -> None:
+    try:
+        for picture in row.images:
+            if not (path := image_path(folder, picture.name)).exists():
+                store_image(path, picture.read())
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. The same command resumes.") from None
 
 
 def _digest(value: Any) -> str:

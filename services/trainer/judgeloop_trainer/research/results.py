@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from judgeloop_common.errors import InputError
+from judgeloop_trainer.run_folder.image_files import image_path, read_image
 
 VERSION = 1
 
@@ -32,15 +33,24 @@ def sample_id(line: Line) -> SampleId:
     return line["row"], line["sample"]
 
 
+def image_folder(outputs: Path) -> Path:
+    """Holds the images that the lines name, so that `eval` needs no data files."""
+    return outputs.with_name(f"{outputs.name.removesuffix('.jsonl')}.images")
+
+
+def read_images(outputs: Path, line: Line) -> list[bytes]:
+    return [read_image(image_path(image_folder(outputs), name)) for name in line.get("images", ())]
+
+
 def read_header(path: Path, kind: Kind) -> Line:
     with _opened(path, "rb") as file:
         header = _parse(file.readline(2**20))
     if header.get("format") != f"judgeloop.{kind}":
         advice = " Judge it first: judgeloop eval." if header.get("format") == "judgeloop.outputs" else ""
         raise InputError(f"{path} is not a file that `judgeloop {_MAKERS[kind]}` wrote.{advice}")
-    if header.get("version") != VERSION:
+    if header.get("format_version") != VERSION:
         raise InputError(
-            f"{path} has format version {header.get('version')}. This judgeloop reads {VERSION}."
+            f"{path} has format version {header.get('format_version')}. This judgeloop reads {VERSION}."
         )
     if not header.keys() >= _HEADER_KEYS[kind]:
         raise InputError(f"{path}, line 1 is damaged. Move the file away, and run `{_MAKERS[kind]}` again.")
@@ -62,7 +72,7 @@ def read_lines(path: Path, kind: Kind) -> Iterator[Line]:
 
 class ResultFile:
     def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self._path, self._file = path, file
+        self.path, self._file = path, file
 
     def append(self, line: Line) -> None:
         try:
@@ -70,7 +80,7 @@ class ResultFile:
             self._file.flush()
         except OSError as error:
             raise InputError(
-                f"Cannot write {self._path}: {error.strerror}. The same command resumes."
+                f"Cannot write {self.path}: {error.strerror}. The same command resumes."
             ) from None
 
 
@@ -88,7 +98,7 @@ def appending(path: Path, kind: Kind, settings: Mapping[str, Any]) -> Iterator[R
             _mend_tail(file)
         else:
             file.truncate(0)  # a start that failed before its first sample binds nobody to its settings
-            results.append({"format": f"judgeloop.{kind}", "version": VERSION, **settings})
+            results.append({"format": f"judgeloop.{kind}", "format_version": VERSION, **settings})
         yield results
 
 

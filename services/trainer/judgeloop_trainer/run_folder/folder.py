@@ -9,6 +9,7 @@ from judgeloop_common.errors import InputError
 from judgeloop_common.files import sync, write_atomically
 from judgeloop_trainer.run_folder import jsonl, versions
 from judgeloop_trainer.run_folder.checkpoints import Checkpoints, RunPosition
+from judgeloop_trainer.run_folder.image_files import IMAGES
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 
 Metrics = dict[str, Any]
@@ -91,6 +92,8 @@ class RunFolder:
         """A checkpoint counts the rows drawn for later steps, so their records must be as safe as it is."""
         while (path := self.log_path("step", step := step + 1)).exists():
             sync(path)
+        if (path.parent / IMAGES).exists():
+            sync(path.parent / IMAGES)
         sync(path.parent)
 
     def write_summary(self, summary: dict[str, Any]) -> None:

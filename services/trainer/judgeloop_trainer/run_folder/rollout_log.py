@@ -1,7 +1,7 @@
 """The write-ahead log of one step or one validation: each sample as it ends, each verdict as it arrives."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from judgeloop_common.files import sync
 from judgeloop_trainer.learner.messages import Turn
+from judgeloop_trainer.pictures import Picture
 from judgeloop_trainer.run_folder import jsonl, versions
+from judgeloop_trainer.run_folder.image_files import IMAGES, image_path, store_image
 from judgeloop_trainer.samples import Group, Outcome, Sample, Usage, Verdict
 
-_ARRAYS = {"prompt_ids": "<i4", "tokens": "<i4", "given": "<i4", "logprobs": "<f4"}
+_ARRAYS = {"prompt_ids": "<i4", "tokens": "<i4", "given": "<i4", "ids": "<i4", "logprobs": "<f4"}
 _SAMPLE_FIELDS = ("index", "version", "tokens", "logprobs", "truncated", "text")
 
 
@@ -23,6 +25,7 @@ class RolloutLog:
 
     def __init__(self, path: Path, records: Iterable[dict[str, Any]]) -> None:
         self.path = path
+        self._images = path.parent / IMAGES
         self.groups: dict[int, Group] = {}
         self.cost = 0.0
         self.committed: dict[str, Any] | None = None
@@ -49,8 +52,10 @@ class RolloutLog:
 
     def add_group(self, group: Group) -> Group:
         """Returns the log's own copy, which its samples will be added to."""
-        fields = {name: value for name, value in vars(group).items() if name != "samples"}
-        self._write({"type": "group", **_encode(fields)})
+        fields = {
+            name: value for name, value in vars(group).items() if name not in ("samples", "album", "images")
+        }
+        self._write({"type": "group", **_encode(fields), **self.store_images(group.images)})
         return self.groups[group.id]
 
     def add_sample(self, group: Group, sample: Sample) -> Sample:
@@ -60,8 +65,18 @@ class RolloutLog:
                 "turns": [_encode(vars(turn)) for turn in sample.turns],
                 "outcome": asdict(sample.outcome),
             }
-        self._write({"type": "sample", "group": group.id, **_encode(fields)})
+        self._write(
+            {"type": "sample", "group": group.id, **_encode(fields), **self.store_images(sample.images)}
+        )
         return group.samples[sample.index]
+
+    def store_images(self, pictures: Sequence[Picture]) -> dict[str, Any]:
+        """Returns the field that names them in a record. A thread may call it first, to spare the loop."""
+        for picture in pictures:
+            if not (path := image_path(self._images, picture.name)).exists():
+                store_image(path, picture.read())
+        named = [_encode({"name": picture.name, "ids": picture.ids}) for picture in pictures]
+        return {"images": named} if named else {}
 
     def add_verdicts(self, group: Group, verdicts: dict[int, Verdict]) -> None:
         """One record, so that a crash cannot keep half of a group that was judged as a whole."""
@@ -74,6 +89,8 @@ class RolloutLog:
 
     def commit(self, metrics: dict[str, Any], advantages: dict[int, list[float | None]]) -> None:
         trained = [{"group": group, "advantages": values} for group, values in advantages.items()]
+        if self._images.exists():
+            sync(self._images)
         self._write({"type": "commit", "metrics": metrics, "groups": trained})
         sync(self.path)
 
@@ -85,6 +102,11 @@ class RolloutLog:
         self._apply(record)
 
     def _apply(self, record: dict[str, Any]) -> None:
+        if "images" in record:
+            named = map(_decode, record["images"])
+            record["images"] = [
+                Picture(**each, file=image_path(self._images, each["name"])) for each in named
+            ]
         match record.pop("type"):
             case "header":
                 versions.require_known(record, versions.ROLLOUT_LOG, self.path)
@@ -97,6 +119,8 @@ class RolloutLog:
                     record["turns"] = [Turn(**_decode(turn)) for turn in record["turns"]]
                     record["outcome"] = Outcome(**record["outcome"])
                 group.samples[record["index"]] = Sample(**_decode(record))
+                for picture in record.get("images", ()):
+                    group.album.add(picture)
             case "verdicts":
                 for entry in record["verdicts"]:
                     sample = self.groups[record["group"]].samples[entry.pop("sample")]

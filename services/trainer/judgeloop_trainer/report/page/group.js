@@ -52,6 +52,7 @@ function promptOf(group, query) {
   return h(
     "div.prompt",
     h("div.text", marked(group.prompt, query.text)),
+    imagesOf(group),
     group.reference != null && field(["Reference", group.reference]),
     extra.length > 0 && h("details", h("summary.note", "The row's other fields"), extra.map(field)),
     h("p.note", notes.filter(Boolean).join(" ")),

@@ -21,6 +21,7 @@ function sampleCard(sample, group, query) {
     h(
       "div.answer",
       sample.text.trim() ? h("div.text", marked(sample.text, query.text)) : h("div.text.muted", "(no text)"),
+      imagesOf(sample),
       h("div.chips", h("span.note", count(sample.tokens, "token")), badges([sample])),
     ),
     h(
@@ -33,6 +34,17 @@ function sampleCard(sample, group, query) {
   );
   card.classList.toggle("unmatched", Boolean(query.outcome) && !sample.outcomes.includes(query.outcome));
   return card;
+}
+
+/** Of a prompt or an episode, under the numbers that its text has for them. */
+function imagesOf({ images, images_judged: judged }) {
+  const figure = (name, index) => {
+    const [place, preview] = [index + 1 - (images.length - judged), source.previews[name]];
+    const caption = place > 0 ? `image ${place}` : "image that the judge was not shown";
+    const file = `rollouts/images/${name}`;
+    return h("figure", preview ? h("img", { src: preview, alt: caption, title: file }) : h("code", file), h("figcaption.note", caption));
+  };
+  return images && h("div.images", images.map(figure));
 }
 
 function badges(samples) {

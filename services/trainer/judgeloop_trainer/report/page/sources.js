@@ -7,6 +7,7 @@ class ReportSource {
     this.data = data;
     this.overview = data.overview;
     this.selection = data.selection;
+    this.previews = data.previews;
     const paired = data.pairs.flatMap((pair) => [pair.before, pair.after]);
     this.held = [...data.groups, ...paired].sort((a, b) => b.step - a.step || a.id - b.id);
   }
@@ -46,6 +47,7 @@ class TrainerGone extends Error {}
 class LiveSource {
   overview = null;
   selection = null;
+  previews = {};
   #tag = null;
 
   /** Whether the overview has changed. */
@@ -62,8 +64,8 @@ class LiveSource {
     return this.overview.logs[set].flatMap(expand);
   }
 
-  groups = async (query) => (await this.#get("groups", query)).json();
-  pairs = async (query) => (await this.#get("pairs", query)).json();
+  groups = (query) => this.#page("groups", query);
+  pairs = (query) => this.#page("pairs", query);
   csv = async () => (await this.#get("metrics.csv", {})).blob();
 
   /** Kept for this tab alone, and never in the address. */
@@ -73,6 +75,12 @@ class LiveSource {
 
   set token(token) {
     sessionStorage.setItem("token", token);
+  }
+
+  async #page(subject, query) {
+    const page = await (await this.#get(subject, query)).json();
+    Object.assign(this.previews, page.previews);
+    return page;
   }
 
   async #get(subject, query, headers = {}) {

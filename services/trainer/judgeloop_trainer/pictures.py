@@ -1,0 +1,72 @@
+"""Images as the policy is shown them: a file, and the tokens that stand for it in a context."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from judgeloop_common.images import image_format
+from judgeloop_trainer.learner.messages import Tokens
+from judgeloop_trainer.run_folder.image_files import read_image
+
+_MARKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    """The file's hash, with its suffix."""
+    ids: Tokens = field(compare=False)
+    """What the model's processor writes for it, with its mark in place of the image token."""
+    file: bytes | memoryview | Path = field(compare=False, repr=False)
+    """Once it is stored it is a path, so that a step's images need not fit in memory."""
+
+    @classmethod
+    def of(cls, file: bytes, expansion: Sequence[int], image_token: int) -> Self:
+        digest, ids = hashlib.sha256(file).hexdigest()[:32], np.array(expansion, np.int32)
+        ids[ids == image_token] = -1 - int(digest, 16) % _MARKS
+        return cls(f"{digest}.{image_format(file)}", ids, file)
+
+    @property
+    def mark(self) -> int:
+        return int(self.ids.min())
+
+    @property
+    def tokens(self) -> int:
+        return int((self.ids < 0).sum())
+
+    def read(self) -> bytes:
+        return read_image(self.file) if isinstance(self.file, Path) else bytes(self.file)
+
+
+def read_pictures(pictures: Iterable[Picture]) -> list[bytes]:
+    return [picture.read() for picture in pictures]
+
+
+class Album:
+    """The pictures of one group, by their marks."""
+
+    def __init__(self, pictures: Iterable[Picture] = ()) -> None:
+        self._by_mark: dict[int, Picture] = {}
+        for picture in pictures:
+            self.add(picture)
+
+    def add(self, picture: Picture) -> Picture:
+        """The picture as the group knows it. Marks are short, so in a long run two will want the same."""
+        while self._by_mark.get(picture.mark, picture) != picture:
+            ids = picture.ids.copy()
+            ids[ids < 0] = -1 - -picture.mark % _MARKS
+            picture = replace(picture, ids=ids)
+        self._by_mark[picture.mark] = picture
+        return picture
+
+    def shown_in(self, tokens: Tokens) -> list[Picture]:
+        """In order, and each as often as it is shown."""
+        marks, shown = tokens[tokens < 0], []
+        while len(marks):
+            shown.append(self._by_mark[int(marks[0])])
+            marks = marks[shown[-1].tokens :]
+        return shown
