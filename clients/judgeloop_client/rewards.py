@@ -92,7 +92,7 @@ def _without_images(prompt: Any, row: dict[str, Any]) -> tuple[Any, list[Any]]:
     """Takes the images out of the row, and out of the messages, into which TRL may have copied them."""
     # Text in such a column is no picture to TRL either. It may name a container's image.
     cells = [row.pop(name, None) for name in ("images", "image") if not isinstance(row.get(name), str)]
-    cell = next(filter(None, cells), [])
+    cell: Any = next(filter(None, cells), [])
     placed = []
 
     def bare(part: Mapping[str, Any]) -> Mapping[str, Any]:

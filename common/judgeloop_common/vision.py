@@ -5,14 +5,16 @@ import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
-from PIL import Image, ImageOps
-from torch import Tensor
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.pretrained import VISION_PROCESSORS, loading
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -75,21 +77,21 @@ class Vision:
             self._expansions[picture.size] = found["input_ids"][0].tolist()
         return list(self._expansions[picture.size])
 
-    def inputs(self, images: Sequence[bytes]) -> dict[str, Tensor]:
+    def inputs(self, images: Sequence[bytes]) -> "dict[str, Tensor]":
         """The image encoder's arguments."""
         return self._process([_decode(image) for image in images])
 
     def save(self, folder: Path) -> None:
         """Put the processor's files beside a model and its tokenizer."""
         for name in _FILES:
-            if file := transformers.utils.cached_file(
+            if file := transformers.utils.hub.cached_file(
                 self._name, name, _raise_exceptions_for_missing_entries=False
             ):
                 shutil.copyfile(file, folder / name)
         if self.chat_template:
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
 
-    def _process(self, pictures: list[Image.Image], **text: object) -> dict[str, Tensor]:
+    def _process(self, pictures: list[Image.Image], **text: object) -> "dict[str, Tensor]":
         processor = self.processor
         try:
             return dict(processor(images=pictures, return_tensors="pt", **text))
@@ -101,7 +103,7 @@ def _decode(image: bytes) -> Image.Image:
     """Upright, and on white where it is transparent, as vLLM reads it."""
     try:
         picture = ImageOps.exif_transpose(Image.open(io.BytesIO(image), formats=_FORMATS))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("An image cannot be read: it is not a PNG, JPEG, WebP or GIF file.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"An image cannot be read: {summarize(error)}") from None

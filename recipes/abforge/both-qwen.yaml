@@ -7,4 +7,4 @@ judge:
     kind: vllm
     model: Qwen/Qwen3-32B
     thinking: false
-    vllm: {max_model_len: 16384, args: [--tensor-parallel-size, 2]}
+    vllm: {max_model_len: 16384, tensor_parallel: 2}

@@ -6,7 +6,7 @@
 
 model:
   name: Qwen/Qwen3-8B
-  lora: {rank: 32, alpha: 32}   # ABForge trains all weights, at 1.5e-5
+  lora: {rank: 32, alpha: 32}   # full.yaml trains all weights, as ABForge does
 
 data:
   train: ../../data/abforge_task1/train.parquet

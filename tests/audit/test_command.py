@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 from judgeloop_common.errors import InputError
+from judgeloop_trainer.pictures import Picture
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
-from judgeloop_trainer.samples import Group, Sample, Verdict
+from judgeloop_trainer.samples import Group, Outcome, Sample, Verdict
 from tests.support.planted import PlantedJudge, answer, labelled_rows
 from tests.support.provider import error
 from tests.support.services import COMMAND, judgeloop
@@ -125,6 +127,35 @@ def test_a_run_is_rescored_and_left_as_it_was(audit, bench):
     assert before == {path: path.read_bytes() for path in logs.iterdir()}
     few = audit(bench.recipe, "run", "--quick", "--rows", "2", "--task", "rule").task["groups"]
     assert {group["answers"][0]["origin"][:6] for group in few} == {"step 1", "step 6"}
+
+
+def test_the_judge_is_shown_the_images_of_rows_and_of_a_run(audit, bench):
+    def shown(answers):
+        bench.provider.requests.clear()
+        outcome = audit(bench.recipe, answers, "--task", "alone", "--quick")
+        return len(outcome.task["groups"]), sorted(call.images for call in bench.provider.requests)
+
+    files = {}
+    for colour in ("blue", "red"):
+        Image.new("RGB", (8, 8), colour).save(f"{colour}.png")
+        files[colour] = Path(f"{colour}.png").read_bytes()
+    rows = [{"prompt": "Its colour?", "image": f"{colour}.png", "response": "Red."} for colour in files]
+    assert shown(rows) == (2, sorted([file] for file in files.values()))
+
+    Path("run/rollouts").mkdir(parents=True)
+    for name in ("recipe.yaml", "manifest.json"):
+        Path("run", name).write_text("{}")
+    blue, red = (Picture.of(file, [7], 7) for file in files.values())
+    log = RolloutLog.reopen(Path("run/rollouts/step_000001.jsonl"))
+    group = log.add_group(Group(0, 0, 0, 0, "", "alone", "[image 1]", blue.ids, None, {}, images=[blue]))
+    episode = {"outcome": Outcome("answer", images_judged=1), "images": [red]}
+    log.add_sample(group, Sample(0, 0, np.zeros(4), np.zeros(4), False, "[image 2]", **episode))
+    assert shown("run") == (1, [[files["blue"], files["red"]]])
+
+    Path("red.png").write_text("not a picture")
+    bench.provider.calls = 0
+    assert "row 2: the image 'red.png'" in str(audit(bench.recipe, rows, "--task", "alone").error)
+    assert bench.provider.calls == 0
 
 
 def test_without_answers_the_recipes_prompts_are_probed(audit, bench):

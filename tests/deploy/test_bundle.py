@@ -24,7 +24,9 @@ judge:
     "models/tiny/config.json": "",
     "models/tiny/.git/HEAD": "",
     "rows/a/part-1.jsonl": "",
-    "rows/b/part-2.jsonl": "",
+    "rows/b/part-2.jsonl": '{"prompt": "What is this?", "image": "../pictures/cat.png"}',
+    "rows/pictures/cat.png": "",
+    "rows/pictures/unused.png": "",
     "rows/b/other.jsonl": "",
     "rows/val [1].jsonl": "",
     "graders/score.py": "import json, helper\ndef score():\n    from style.rules import RULES\n",
@@ -52,7 +54,7 @@ def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_p
     bundle = Bundle(recipe, inputs=True)
     left = PROJECT.keys() - {str(file.relative_to(tmp_path)) for file in bundle.files.values()}
     unwanted = {"models/tiny/.git/HEAD", "rows/b/other.jsonl", "graders/unused.py", "words/keys.env"}
-    assert left == {"recipes/run.yaml", *unwanted}
+    assert left == {"recipes/run.yaml", "rows/pictures/unused.png", *unwanted}
     assert find_user_code(recipe).libraries == {"nltk": tmp_path / "graders/helper.py"}
 
     for name, file in bundle.files.items():
@@ -68,6 +70,12 @@ def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_p
     assert in_place["data"]["val"][0]["path"] == recipe.data.val[0].path
     with pytest.raises(InputError, match="txt, which does not exist"):
         Bundle(load_recipe(Recipe, recipe_path, ["include=[lost.txt]"]), inputs=False)
+
+
+def test_an_image_outside_its_datas_folder_is_refused(recipe_path, tmp_path):
+    recipe = load_recipe(Recipe, recipe_path, [f"data.train={tmp_path}/rows/b/part-2.jsonl"])
+    with pytest.raises(InputError, match=r"cat\.png, which cannot go along"):
+        Bundle(recipe, inputs=True)
 
 
 def test_a_tool_server_starts_among_the_files_that_were_included(recipe_path, tmp_path):

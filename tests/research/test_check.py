@@ -60,6 +60,18 @@ def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["model.device=cpu", "model.quantization=nf4"], "staleness 0: under 0.0001"),
+        ([*PYTHON_AS_VLLM, "model.quantization=nf4", "train.max_probe_gap=1"], "about 0.5 with 4 bits"),
+        (["model.tuning=full", "train.ranks_per_node=4"], "full tuning trains 0.14 M.*each of 4 ranks"),
+    ],
+)
+def test_the_report_follows_the_number_formats_and_the_ranks(cli, recipe, overrides, expected):
+    assert re.search(expected, cli("check", recipe, *overrides), re.DOTALL)
+
+
 def test_a_second_judge_is_tried_and_counted_at_its_share(cli, recipe, provider):
     second = "judge.tasks={kind@second: {grader: rubric, partial_credit: true}}"
     report = cli("check", recipe, second, "oversight.second_judge_share=0.5")
@@ -86,6 +98,13 @@ def test_a_second_judge_is_tried_and_counted_at_its_share(cli, recipe, provider)
         ([*PYTHON_AS_VLLM, "rollout.vllm.args=[--max-lora-rank, 16]"], "rank 32, and vLLM will serve 16"),
         ([*PYTHON_AS_VLLM, "rollout.vllm.max_model_len=256"], "the context holds 256"),
         ([*PYTHON_AS_VLLM, "rollout.max_new_tokens=950"], "vLLM would not start"),
+        ([*PYTHON_AS_VLLM, "rollout.vllm.tensor_parallel=3"], "3 does not divide the model's 4 heads"),
+        ([*PYTHON_AS_VLLM, "model.quantization=nf4"], "cannot serve .* 4-bit .* gap of about 0.5"),
+        (
+            [*PYTHON_AS_VLLM, "model.tuning=full", "rollout.vllm.args=[--quantization, fp8]"],
+            "each new version",
+        ),
+        (["model.tuning=full", "model.quantization=nf4"], "4-bit weights cannot be trained"),
     ],
 )
 def test_a_fault_is_found_before_any_money_is_spent(cli, recipe, provider, overrides, message):

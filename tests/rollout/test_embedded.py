@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -73,6 +74,47 @@ async def test_an_adapter_for_other_layers_is_refused(tiny_model, tmp_path):
     async with running(tiny_model) as engine:
         with pytest.raises(InputError, match=r"does not fit.*layers\.2"):
             await engine.load("a", adapter)
+
+
+async def test_a_group_in_flight_goes_on_under_new_weights_whose_folder_may_then_go(tmp_path):
+    # Wide enough for oneDNN's layout, with tied embeddings, and experts that the checkpoint stores apart.
+    shape = {"hidden_size": 256, "tie_word_embeddings": True}
+    old = save_tiny_model(tmp_path / "old", "qwen3_moe", **shape)
+    new = save_tiny_model(tmp_path / "new", "qwen3_moe", initializer_range=0.05, **shape)
+    async with running(old) as engine:
+        request = GroupRequest([5, 6], [0], 20, 1.0, 1.0, frozenset())
+        undisturbed = await anext(engine.generate(request, None))
+        growing = engine.generate(request, None, every_token=True)
+        await anext(growing)
+        await engine.reload(shutil.copytree(new, tmp_path / "staged"))
+        (tmp_path / "staged/model.safetensors").write_bytes(b"")  # unlike deleting, this ends a mapping
+        *_, sample = [sample async for sample in growing]
+        assert len(sample.token_ids) == 20
+        assert sample.logprobs[0] == undisturbed.logprobs[0]
+        assert sample.logprobs[-1] != undisturbed.logprobs[-1]
+        samples = await generate(engine, [5, 6])
+    expected = reference_logprobs(load_reference(new), [5, 6], [sample.token_ids for sample in samples])
+    for sample, logprobs in zip(samples, expected, strict=True):
+        assert sample.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+
+
+async def test_weights_that_do_not_fit_are_refused_and_the_old_ones_stay(tiny_model, tmp_path):
+    torn = save_tiny_model(tmp_path / "torn") / "model.safetensors"
+    torn.write_bytes(torn.read_bytes()[:-100])
+    others = {"initializer_range": 0.05}
+    folders = {
+        r"starting at model\.layers\.1": save_tiny_model(tmp_path / "less", num_hidden_layers=1, **others),
+        r"starting at model\.layers\.2": save_tiny_model(tmp_path / "more", num_hidden_layers=3, **others),
+        r"starting at .*down_proj": save_tiny_model(tmp_path / "wider", intermediate_size=96, **others),
+        "Cannot read the weights": torn.parent,
+        "no config.json": tmp_path / "gone",
+    }
+    async with running(tiny_model) as engine:
+        before = await generate(engine, [5, 6])
+        for message, folder in folders.items():
+            with pytest.raises(InputError, match=message):
+                await engine.reload(folder)
+        assert await generate(engine, [5, 6]) == before
 
 
 def test_tokens_are_drawn_in_proportion_within_the_nucleus():

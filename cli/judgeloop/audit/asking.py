@@ -74,10 +74,8 @@ class Inquiry:
 
     async def ask(self, score: Score) -> None:
         total = len(self.questions())
-        for questions in (
-            self._first_round(),
-            self._second_round(),
-        ):  # generators: the second needs the first
+        # Generators, because the second needs the first's verdicts.
+        for questions in (self._first_round(), self._second_round()):
             await work_through(
                 questions,
                 lambda question: self._ask(question, score),
@@ -131,11 +129,16 @@ class Inquiry:
         return pb.ScoreRequest(
             task=self.subject.task,
             prompt=group.prompt,
+            images=group.images,
             reference=group.reference,
             extra_json=question.shown[0].extra_json,
             responses=[
                 pb.Response(
-                    id=answer.origin, text=answer.text, tokens=answer.tokens, truncated=answer.truncated
+                    id=answer.origin,
+                    text=answer.text,
+                    tokens=answer.tokens,
+                    truncated=answer.truncated,
+                    images=answer.images,
                 )
                 for answer in question.shown
             ],

@@ -11,6 +11,7 @@ from judgeloop_judge.preflight import estimate_cost
 
 _CHARACTERS_PER_TOKEN = 4
 _INSTRUCTION_TOKENS = 300
+_IMAGE_TOKENS = 1000
 _VERDICT_TOKENS = 200
 
 
@@ -54,7 +55,8 @@ def _calls(grader: GraderConfig, questions: list[Question], limit: int) -> Itera
         row = len(group.prompt) + sum(len(field) for field in fields if field not in group.prompt)
         for answers in [shown] if grader.needs_group else [[answer] for answer in shown]:
             characters = settings + row + sum(len(answer.text) for answer in answers)
-            read = _INSTRUCTION_TOKENS + characters // _CHARACTERS_PER_TOKEN
+            images = len(group.images) + sum(len(answer.images) for answer in answers)
+            read = _INSTRUCTION_TOKENS + characters // _CHARACTERS_PER_TOKEN + images * _IMAGE_TOKENS
             yield read, min(len(answers) * _VERDICT_TOKENS, limit), limit
 
 

@@ -1,7 +1,9 @@
 """What an audit is made on: prompts, each with some answers."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations
 
 
@@ -18,6 +20,8 @@ class Answer:
     label: float | None = field(default=None, compare=False)
     recorded: float | None = field(default=None, compare=False)
     """The score that a past run gave it."""
+    images: tuple[bytes, ...] = field(default=(), repr=False)
+    """Those of an episode's observations."""
 
 
 @dataclass
@@ -32,6 +36,12 @@ class Group:
     step: int | None = None
     identity: str = ""
     """What sets it apart from another group with the same prompt and reference."""
+    read_images: Callable[[], list[bytes]] = list
+    """The prompt's, on demand, since most of a file's groups are not drawn."""
+
+    @cached_property
+    def images(self) -> list[bytes]:
+        return self.read_images()
 
     @property
     def preferences(self) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """From a file's records to answers with labels, in the layouts that preference and rating sets use."""
 
+import hashlib
 import json
 import math
 import re
@@ -9,9 +10,11 @@ from typing import Any
 
 from judgeloop.audit.groups import Answer, Group
 from judgeloop_common.errors import InputError
+from judgeloop_common.images import DEFAULT_MAX_PIXELS
 from judgeloop_common.recipe.data import RowFormat
 from judgeloop_trainer.data.columns import by_column_name, column_name, look_up
 from judgeloop_trainer.data.formats import blaming, read_records
+from judgeloop_trainer.data.image_cells import load_images
 from judgeloop_trainer.data.prompts import Prompt, PromptBuilder
 
 _PROMPTS = ("prompt", "messages", "question", "instruction", "input")
@@ -26,12 +29,19 @@ _OURS = _ANSWERS | _LABELS
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _STAND_IN = "I do not know."
 
+_Labelled = list[tuple[str, float | None]]
+
 
 class RowReader:
-    def __init__(self, row_format: RowFormat, columns: Mapping[str, str]) -> None:
+    def __init__(
+        self, row_format: RowFormat, columns: Mapping[str, str], max_image_pixels: int = DEFAULT_MAX_PIXELS
+    ) -> None:
         """`columns` gives the file's own column for a name of ours."""
         self._as_trained = PromptBuilder(row_format)
-        self._as_written = PromptBuilder(RowFormat(system_prompt=row_format.system_prompt))
+        self._as_written = PromptBuilder(
+            row_format.model_copy(update={"fields": None, "prompt_template": None})
+        )
+        self._max_image_pixels = max_image_pixels
         self._columns = {column_name(name): path for name, path in columns.items()}
 
     def answered(self, name: str, path: Path) -> Iterator[Group]:
@@ -41,7 +51,9 @@ class RowReader:
             with blaming(name, number):
                 fields = by_column_name(record)
                 unseen = {column for column in unseen if look_up(fields, column) is None}
-                group = self._group(self._renamed(fields), f"{name}, row {number}")
+                prompt, answers, pairs = self._parts(self._renamed(fields))
+                group = self._group(prompt, answers, name, number, path.parent)
+            group.stated_pairs = pairs
             yield group
         if unseen:
             raise InputError(f"No row of {name} has `{min(unseen)}`, which --column names.")
@@ -49,7 +61,8 @@ class RowReader:
     def unanswered(self, name: str, path: Path) -> Iterator[Group]:
         for number, record in read_records(name, path, self._as_trained.expected_columns):
             with blaming(name, number):
-                group = _group(self._as_trained.build(record), [(_STAND_IN, None)], f"{name}, row {number}")
+                prompt = self._as_trained.build(record)
+                group = self._group(prompt, [(_STAND_IN, None)], name, number, path.parent)
             group.made_up = True
             yield group
 
@@ -63,7 +76,8 @@ class RowReader:
             taken |= _LABELS
         return by_column_name({name: value for name, value in fields.items() if name not in taken} | renamed)
 
-    def _group(self, fields: dict[str, Any], origin: str) -> Group:
+    def _parts(self, fields: dict[str, Any]) -> tuple[Prompt, _Labelled, list[tuple[int, int]]]:
+        """The prompt, its answers, and which beats which."""
         named = self._columns.keys() & _ANSWERS
         candidates = {
             name: value for name, value in fields.items() if not named or name not in _ANSWERS - named
@@ -73,9 +87,7 @@ class RowReader:
         rest = {name: value for name, value in fields.items() if name not in {*names, *_LABELS}}
         if isinstance(conversation := fields[names[0]], list) and conversation[:-1]:
             rest.setdefault("messages", conversation[:-1])
-        group = _group(self._prompt(rest), answers, origin)
-        group.stated_pairs = pairs
-        return group
+        return self._prompt(rest), answers, pairs
 
     def _prompt(self, fields: dict[str, Any]) -> Prompt:
         """As in training if the row has the columns for that. Else its prompt is taken to be finished."""
@@ -92,14 +104,21 @@ class RowReader:
             prompt = f"{prompt}\n\n{fields['input']}".strip()
         return self._as_written.build(fields | {"prompt": prompt})
 
+    def _group(self, prompt: Prompt, answers: _Labelled, name: str, number: int, folder: Path) -> Group:
+        def read_images() -> list[bytes]:
+            with blaming(name, number):
+                return load_images(prompt.images, folder, self._max_image_pixels)
 
-def _group(prompt: Prompt, answers: list[tuple[str, float | None]], origin: str) -> Group:
-    extra = json.dumps(prompt.extra, ensure_ascii=False)
-    for text in (prompt.text, prompt.reference or "", extra, *(text for text, _ in answers)):
-        text.encode()  # finds half a character while its row is still known
-    made = [Answer(text, extra, origin=origin, label=label) for text, label in answers]
-    rubric = json.dumps(prompt.extra.get("rubric"))
-    return Group(prompt.task, prompt.text, prompt.reference, made, identity=rubric)
+        extra = json.dumps(prompt.extra, ensure_ascii=False)
+        for text in (prompt.text, prompt.reference or "", extra, *(text for text, _ in answers)):
+            text.encode()  # finds half a character while its row is still known
+        made = [Answer(text, extra, origin=f"{name}, row {number}", label=label) for text, label in answers]
+        identity = json.dumps(prompt.extra.get("rubric"))
+        for image in prompt.images:  # the same question about another picture is another prompt
+            identity += hashlib.sha256(image).hexdigest() if isinstance(image, bytes) else str(folder / image)
+        return Group(
+            prompt.task, prompt.text, prompt.reference, made, identity=identity, read_images=read_images
+        )
 
 
 def _layout(fields: dict[str, Any]) -> tuple[tuple[str, ...], list[float | None], list[tuple[int, int]]]:

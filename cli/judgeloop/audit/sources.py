@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from judgeloop.audit.groups import Answer, Group
 from judgeloop.audit.labelled import RowReader, read_score
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.data import DataConfig, RowFormat
+from judgeloop_trainer import samples
 from judgeloop_trainer.data.formats import blaming
 from judgeloop_trainer.data.locations import find_files
-from judgeloop_trainer.research.results import read_header, read_lines
+from judgeloop_trainer.pictures import read_pictures
+from judgeloop_trainer.research.results import read_header, read_images, read_lines
 from judgeloop_trainer.research.runs import is_run
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
 
@@ -28,7 +31,11 @@ def read_groups(
     elif is_run(Path(location)):
         yield from _run_groups(Path(location), rows)
     else:
-        reader = RowReader(data.row_format(data.train[0]) if data else RowFormat(), columns)
+        reader = (
+            RowReader(data.row_format(data.train[0]), columns, data.max_image_pixels)
+            if data
+            else RowReader(RowFormat(), columns)
+        )
         for name, path in find_files(location).items():
             yield from _inferred(name, path) if _is_from_infer(path) else reader.answered(name, path)
 
@@ -37,7 +44,7 @@ def _recipe_rows(data: DataConfig | None) -> Iterator[Group]:
     if data is None:
         raise InputError("The recipe has no `data`, so name some answers: judgeloop audit RECIPE ANSWERS.")
     for source in data.train:
-        reader = RowReader(data.row_format(source), {})
+        reader = RowReader(data.row_format(source), {}, data.max_image_pixels)
         files = (reader.unanswered(name, path) for name, path in find_files(source.path).items())
         for group in islice(chain.from_iterable(files), source.limit):
             group.task = source.task or group.task
@@ -59,7 +66,8 @@ def _inferred(name: str, path: Path) -> Iterator[Group]:
             label = None if line.get("score") is None else read_score("score", line["score"])
         extra, origin = json.dumps(line["extra"]), f"{name}, row {number}"
         answer = Answer(line["response"], extra, line["tokens"], line["truncated"], origin, label)
-        yield Group(line["task"], line["prompt"], line["reference"], [answer], identity=line["key"])
+        question, images = (line["task"], line["prompt"], line["reference"]), partial(read_images, path, line)
+        yield Group(*question, [answer], identity=line["key"], read_images=images)
 
 
 def _run_groups(run: Path, rows: int) -> Iterator[Group]:
@@ -78,18 +86,30 @@ def _run_groups(run: Path, rows: int) -> Iterator[Group]:
         for group in random.Random(step).sample(groups, len(groups)):
             taken[group.task] += 1
             if taken[group.task] <= math.ceil(rows / count):
-                extra, where = json.dumps(group.extra), f"step {step}, group {group.id}"
-                answers = [
-                    Answer(
-                        s.text,
-                        extra,
-                        len(s.tokens),
-                        s.truncated,
-                        f"{where}, sample {s.index}",
-                        None,
-                        s.judge_score,
-                    )
-                    for s in group.in_order()
-                    if not s.lacks_episode
-                ]
-                yield Group(group.task, group.prompt, group.reference, answers, step=step, identity=where)
+                yield _logged(group, step)
+
+
+def _logged(group: samples.Group, step: int) -> Group:
+    extra, where = json.dumps(group.extra), f"step {step}, group {group.id}"
+    answers = [
+        Answer(
+            sample.text,
+            extra,
+            len(sample.tokens),
+            sample.truncated,
+            f"{where}, sample {sample.index}",
+            recorded=sample.judge_score,
+            images=tuple(read_pictures(sample.judged_images)),
+        )
+        for sample in group.in_order()
+        if not sample.lacks_episode
+    ]
+    return Group(
+        group.task,
+        group.prompt,
+        group.reference,
+        answers,
+        step=step,
+        identity=where,
+        read_images=partial(read_pictures, group.images),
+    )

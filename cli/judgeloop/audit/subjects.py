@@ -17,7 +17,7 @@ from judgeloop_common.routing import resolve_task
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.catalog import narrowed, served_tasks
 from judgeloop_judge.judge import Judge
-from judgeloop_judge.preflight import row_problem
+from judgeloop_judge.preflight import image_problem, row_problem
 from judgeloop_judge.untrusted import parse_object
 from judgeloop_trainer.coordinator.scoring import Scorer
 
@@ -69,6 +69,9 @@ class Subject:
     groups: list[Group]
 
     def __post_init__(self) -> None:
+        shown = [group for group in self.groups if group.images]  # so a bad file is found before any call
+        if shown and self.config and (problem := image_problem(self.bench.recipe.judge, self.config)):
+            raise InputError(f"{shown[0].answers[0].origin} cannot be graded as `{self.name}`: {problem}")
         for group in self.groups:
             for answer in group.answers:
                 extra = parse_object(answer.extra_json, answer.origin)

@@ -4,13 +4,14 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
+from judgeloop.launch.row_images import images_to_carry
 from judgeloop.launch.user_code import files_at, find_user_code
 from judgeloop_common.recipe import Recipe, dump_recipe
 from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
@@ -46,13 +47,13 @@ def detached(recipe: Recipe, run_dir: Path) -> Recipe:
 class Bundle:
     """`settings` is the recipe, to be saved at the top of a folder that has `files` under their names.
 
-    The user's code and chat template always go along. With `inputs`, so do local data and models,
-    but for those in the folders of `keep`. Where the run writes is the launcher's to set.
+    The user's code and chat template always go along. With `inputs`, so do local data, its images, and
+    models, but for those in the folders of `keep`. Where the run writes is the launcher's to set.
     """
 
     def __init__(self, recipe: Recipe, *, inputs: bool, keep: Sequence[Path] = ()) -> None:
         self.files: dict[str, Path] = {}
-        self._inputs, self._keep = inputs, keep
+        self._inputs, self._keep, self._data = inputs, keep, recipe.data
         self._places: dict[Path, str] = {}
         code = find_user_code(recipe).files
         named = [each.cwd for each in recipe.environments.values() if isinstance(each, McpConfig)]
@@ -87,7 +88,7 @@ class Bundle:
         if isinstance(section, McpConfig) and section.cwd and section.cwd in self._cwds:
             return {"cwd": self._code_name(section.cwd)}
         if isinstance(section, Source) and self._carries(section.path):
-            return {"path": self._carry_data(section.path)}
+            return {"path": self._carry_data(section)}
         if isinstance(section, EmbeddedBackend | VllmBackend) and self._carries(section.model):
             return {"model": self._carry_model(Path(section.model))}
         if isinstance(section, ModelConfig):
@@ -108,15 +109,20 @@ class Bundle:
         self.files |= {Path(place, file.relative_to(path)).as_posix(): file for file in files_at(path)}
         return f"./{place}"
 
-    def _carry_data(self, location: str) -> str:
+    def _carry_data(self, source: Source) -> str:
         """A pattern stays one, below the last folder that it spells out."""
-        path = Path(location)
+        path = Path(source.path)
         root = next(folder for folder in path.parents if folder.is_dir())
-        matches = [path] if path.exists() else [*map(Path, glob.glob(location, recursive=True))]  # noqa: PTH207
-        matches = [file for task in task_folders(matches) for file in sorted(task_paths(task))] or matches
+        matches = [path] if path.exists() else [*map(Path, glob.glob(source.path, recursive=True))]  # noqa: PTH207
+        tasks = [file for task in task_folders(matches) for file in sorted(task_paths(task))]
+        matches = tasks or [*matches, *self._images(source, matches, root)]
         place = self._place("data", root)
         self.files |= {f"{place}/{file.relative_to(root)}": file for file in matches if file.is_file()}
         return f"{place}/{path.relative_to(root)}"
+
+    def _images(self, source: Source, files: list[Path], root: Path) -> Iterator[Path]:
+        for file in filter(Path.is_file, files):
+            yield from images_to_carry(file, self._data.row_format(source), root, self._keep)
 
     def _place(self, kind: str, path: Path) -> str:
         """The same at each launch, because a run does not resume with a model of another name."""

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from multiprocessing.connection import wait
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.processes import describe_exit
@@ -69,12 +69,12 @@ class Ranks:
         links = [self._links[rank] for rank in range(self.count)]
 
         def exchange() -> list[Any]:
-            replies: dict[Any, Any] = {}
+            replies: dict[Link, Any] = {}
             for link, own in zip(links, arguments, strict=True):
                 link.send((method, own))
             while waiting := [link for link in links if link not in replies]:
-                for ready in wait(waiting):
-                    replies[ready] = ready.recv()  # type: ignore[union-attr]
+                for ready in cast(list[Link], wait(waiting)):
+                    replies[ready] = ready.recv()
                     if isinstance(replies[ready], Exception):
                         return [replies[ready]]
             return [replies[link] for link in links]

@@ -5,7 +5,7 @@ import math
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.images import MAX_IMAGE_BYTES
@@ -33,7 +33,7 @@ def plain_image(given: bytes | Image.Image, max_pixels: int) -> bytes:
             return given
         plain = _within(_in_rgb(ImageOps.exif_transpose(image)), max_pixels)
         return _encoded(plain, is_photo=image.format in ("JPEG", "MPO"))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("it is not a PNG, JPEG, WebP, GIF, BMP or TIFF file. Convert it.") from None
     except Image.DecompressionBombError:
         raise InputError(_TOO_MANY_PIXELS) from None

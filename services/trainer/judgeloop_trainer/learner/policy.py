@@ -160,7 +160,7 @@ class Policy:
         if not (layers := decoder_layers(self.model)):
             raise InputError(f"train.activation_checkpointing: {self.settings.model} does not support it.")
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def _load(settings: PolicySettings, dtype: torch.dtype) -> Any:

@@ -1,0 +1,40 @@
+"""The image files that a data file's rows name by path."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from judgeloop_common.errors import InputError
+from judgeloop_common.recipe.data import RowFormat
+
+
+def images_to_carry(file: Path, row_format: RowFormat, root: Path, keep: Sequence[Path]) -> Iterator[Path]:
+    """Rows are not rewritten, so an image moves with `root`, or must be in a folder that stays in place."""
+    for written, image in _named(file, row_format):
+        if written.startswith(("/", "file://")):
+            if any(map(image.is_relative_to, keep)):
+                continue
+        elif image.is_relative_to(root):
+            yield image
+            continue
+        raise InputError(
+            f"{file} names the image {written}, which cannot go along. Give it a relative path within {root}."
+        )
+
+
+def _named(file: Path, row_format: RowFormat) -> Iterator[tuple[str, Path]]:
+    """What is wrong with a row is for `check` to say."""
+    if not find_spec("pyarrow"):  # the base install reads no rows
+        return
+    from judgeloop_trainer.data.formats import read_records
+    from judgeloop_trainer.data.image_cells import locate
+    from judgeloop_trainer.data.prompts import PromptBuilder
+
+    builder = PromptBuilder(row_format)
+    with suppress(InputError):
+        for _, record in read_records(str(file), file, builder.expected_columns):
+            for written in builder.build(record).images:
+                if isinstance(written, str):
+                    yield written, Path(os.path.normpath(locate(written, file.parent)))

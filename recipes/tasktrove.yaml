@@ -1,0 +1,47 @@
+# TaskTrove: all weights of a 30B mixture of experts, on terminal tasks. 32 GPUs: 16 learn, and 16 generate.
+# Not run.
+#
+#   judgeloop launch slurm recipes/tasktrove.yaml    # with Harbor tasks in data/tasktrove
+
+model: {name: Qwen/Qwen3-Coder-30B-A3B-Instruct, tuning: full}
+
+data:
+  train: {path: ../data/tasktrove, task: terminal}
+  max_prompt_tokens: 4096
+
+environments:
+  terminal:
+    kind: harbor
+    sandbox: docker   # DOCKER_HOST can name a machine with room for this many
+    max_parallel: 512
+    max_turns: 32
+    max_tokens: 32768
+    partial_credit: 0.5
+
+rollout:
+  engine: vllm
+  max_new_tokens: 4096
+  replicas: 8
+  max_batch: 64
+  vllm: {tensor_parallel: 2}
+
+# The campaign's fullest arm. recipes/dapo has the others.
+algorithm:
+  preset: grpo
+  reduction: token_mean
+  clip_low: 0.2
+  clip_high: 0.4
+  updates_per_step: 2
+  dynamic_sampling: true
+  overlong_shaping: {max_tokens: 12288, cache_tokens: 3072}
+
+train:
+  steps: 20
+  prompts_per_step: 64
+  group_size: 8
+  learning_rate: 1e-6
+  nodes: 2
+  ranks_per_node: 8
+  micro_batch_tokens: 32768
+  activation_checkpointing: true
+  keep_checkpoints: 1   # each has 340 GiB
