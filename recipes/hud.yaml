@@ -14,7 +14,7 @@ environments:
   hud:
     kind: mcp
     max_turns: 5
-    images_per_turn: 1
+    show_setup: true   # the first screenshot
     # Tasks may name only what is listed here. `check` says what they ask for.
     allow_commands: []
     allow_urls: []

@@ -17,26 +17,13 @@ from judgeloop_common.v1 import rollout_pb2 as pb
 from tests.support.fakes import FakeJudge
 from tests.support.models import save_tiny_model
 from tests.support.reference import load_reference, reference_logprobs, relative_error
-from tests.support.runs import read_json, read_lines, write_recipe
+from tests.support.runs import assert_on_policy, read_json, read_lines, run, write_recipe
 from tests.support.services import COMMAND, VLLM_CPU, judgeloop, serving, wait_for
 
 pytestmark = pytest.mark.scale
 
 ON_POLICY = {"max_staleness": 0, "steps": 3}
 LETTER = {"tasks": {"task": {"grader": "regex", "pattern": "e"}}}
-
-
-def run(recipe, *overrides):
-    done = judgeloop("run", recipe, *overrides, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return read_lines(recipe.parent / "run/metrics.jsonl")
-
-
-def assert_on_policy(steps):
-    """At staleness 0 the gap stays small only if each version has reached the engine."""
-    trained = [step for step in steps if step["updates"]]
-    assert len(trained) >= 2
-    assert max(step["logprob_gap"] for step in trained) < 1e-4
 
 
 async def test_full_weights_on_two_ranks_outlast_an_outage_resume_on_one_and_merge(tiny_model, tmp_path):

@@ -5,6 +5,7 @@ import json
 import yaml
 
 from judgeloop_trainer.run_folder.rollout_log import RolloutLog
+from tests.support.services import judgeloop
 
 VOWELS = {"grader": "regex", "pattern": "[aeiou]"}
 
@@ -39,3 +40,16 @@ def read_json(path):
 
 def step_logs(run_dir):
     return [RolloutLog.read(path) for path in sorted(run_dir.glob("rollouts/step_*.jsonl"))]
+
+
+def run(recipe, *overrides):
+    done = judgeloop("run", recipe, *overrides, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return read_lines(recipe.parent / "run/metrics.jsonl")
+
+
+def assert_on_policy(steps):
+    """At staleness 0 the gap stays small only if each version has reached the engine."""
+    trained = [step for step in steps if step["updates"]]
+    assert len(trained) >= 2
+    assert max(step["logprob_gap"] for step in trained) < 1e-4
