@@ -23,8 +23,8 @@ RUN cd /source && python -c "import tomllib; \
 project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 extras = project['optional-dependencies']; \
 print(*project['dependencies'], *extras['azure'], sep='\n', file=open('small.txt', 'w')); \
-quantize = [line for line in extras['quantize'] if not line.startswith('judgeloop')]; \
-print(*extras['train'], *quantize, *extras['tracking'], sep='\n', file=open('train.txt', 'w'))"
+lines = [line for name in ('data', 'train', 'quantize', 'tracking') for line in extras[name]]; \
+print(*(line for line in lines if not line.startswith('judgeloop')), sep='\n', file=open('train.txt', 'w'))"
 
 FROM python AS wheel
 COPY . /source

@@ -1,5 +1,5 @@
 # hud: Qwen2.5-VL-3B acts on the screenshots that an MCP server's tools return. Two GPUs.
-# Not run.
+# Run only with a tiny Qwen2.5-VL on a CPU, against a toy server.
 #
 #   judgeloop run recipes/hud.yaml    # with the `agents` extra, and hud's tasks in data/hud/tasks.json
 
@@ -14,6 +14,7 @@ environments:
   hud:
     kind: mcp
     max_turns: 5
+    max_tokens: 20480  # a screen of 1920 x 1080 is 2,691 tokens
     show_setup: true   # the first screenshot
     # Tasks may name only what is listed here. `check` says what they ask for.
     allow_commands: []

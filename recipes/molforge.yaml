@@ -1,5 +1,5 @@
 # MolForge: a supervised adapter on a 4-bit Qwen3.5-2B goes on learning on an OpenEnv tool server. One GPU.
-# Not run.
+# Run only with a tiny Qwen3.5 on a CPU, against a toy server.
 #
 #   judgeloop run recipes/molforge.yaml    # with the `quantize` extra, the server, your adapter and rows
 

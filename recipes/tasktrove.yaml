@@ -1,5 +1,5 @@
 # TaskTrove: all weights of a 30B mixture of experts, on terminal tasks. 32 GPUs: 16 learn, and 16 generate.
-# Not run.
+# Run only with a tiny Qwen3-MoE on one machine's CPU: two ranks, two replicas, and toy tasks in bubblewrap.
 #
 #   judgeloop launch slurm recipes/tasktrove.yaml    # with Harbor tasks in data/tasktrove
 
@@ -16,7 +16,7 @@ environments:
     max_parallel: 512
     max_turns: 32
     max_tokens: 32768
-    partial_credit: 0.5
+    partial_credit_weight: 0.5
 
 rollout:
   engine: vllm
@@ -33,7 +33,7 @@ algorithm:
   clip_high: 0.4
   updates_per_step: 2
   dynamic_sampling: true
-  overlong_shaping: {max_tokens: 12288, cache_tokens: 3072}
+  overlong_shaping: {max_tokens: 12288, ramp_tokens: 3072}
 
 train:
   steps: 20

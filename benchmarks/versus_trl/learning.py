@@ -33,7 +33,7 @@ def examiner(folder: Path) -> Iterator:
     with (
         serving("judge", folder, DEMO_RECIPE) as judge,
         serving(
-            "rollout", folder, DEMO_RECIPE, f"rollout.lora_dir={folder}", "rollout.max_batch=64"
+            "rollout", folder, DEMO_RECIPE, f"rollout.allow_adapters_from={folder}", "rollout.max_batch=64"
         ) as rollout,
     ):
         yield lambda adapter: asyncio.run(_held_out_reward(rollout.url, judge.url, adapter))

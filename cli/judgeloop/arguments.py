@@ -26,7 +26,8 @@ EnvFiles = Annotated[
     list[Path] | None,
     typer.Option("--env-file", help="Read environment variables from this file.", callback=_load_env_files),
 ]
-Announce = Annotated[Path | None, typer.Option(help="Write the service's addresses to this JSON file.")]
+Announce = Annotated[Path | None, typer.Option(hidden=True)]
+"""For `run`: the file in which a service that it starts says where it listens."""
 
 
 def split_paths(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -8,6 +8,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from judgeloop_common.errors import InputError
+from judgeloop_common.files import require_known_format
+from judgeloop_trainer.run_folder import versions
+
 
 def say(text: str) -> None:
     """Print text that may hold a model's output, which must not steer the terminal."""
@@ -99,7 +103,13 @@ def _notice(line: str) -> str | None:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / "summary.json").read_text()))
+    path = folder / "summary.json"
+    try:
+        summary = dict(json.loads(path.read_text()))
+        require_known_format(summary, versions.RUN_FOLDER, path)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is not the summary of a judgeloop run.") from None
+    return summary
 
 
 def summary_lines(summary: dict[str, Any]) -> list[str]:

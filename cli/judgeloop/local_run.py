@@ -15,11 +15,13 @@ from judgeloop.supervisor import LocalService, free_ports, local_service, starte
 from judgeloop_client.endpoints import find_endpoint
 from judgeloop_client.judge_rpc import JudgeRpc
 from judgeloop_common.announcement import Announcement
+from judgeloop_common.auth import is_loopback
 from judgeloop_common.errors import JudgeloopError, UnavailableError, require_extra
 from judgeloop_common.files import write_atomically
 from judgeloop_common.gpu import visible_gpus
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_common.stalls import until_stalled
+from judgeloop_trainer.nodes import shared_key
 from judgeloop_trainer.run_folder.lock import exclusive
 
 _CHECKPOINT_SECONDS = 600
@@ -33,6 +35,8 @@ def run_locally(path: Path, overrides: Sequence[str]) -> Recipe:
     require_extra("train", "peft", "Training")
     from judgeloop.preflight import check_recipe
 
+    if recipe.train.nodes > 1:
+        shared_key()  # whose lack the trainer would find only after the other services have loaded
     for line in check_recipe(recipe).lines():
         say(line)
     with exclusive(recipe.run_dir, "run"):
@@ -109,6 +113,8 @@ async def _start(
     if (nodes := recipe.train.nodes) > 1:
         command = shlex.join(["judgeloop", "serve", "learner", str(path), *overrides])
         say(f"This is the first of the learner's {nodes} nodes. On each other one, run: {command}")
+        if is_loopback(recipe.trainer.host):
+            say("note: No other machine can join unless you set trainer.host=0.0.0.0.")
     return [*services, await stack.enter_async_context(opening)]
 
 

@@ -1,7 +1,5 @@
 """What each service of a recipe computes with. `run` and the launchers give out cores and GPUs by it."""
 
-import math
-import re
 from dataclasses import dataclass
 
 from judgeloop_common.errors import InputError
@@ -10,7 +8,6 @@ from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.recipe.vllm import VllmLaunch
 
-_PARALLEL_SIZE = re.compile(r"(?:^| )-(?:-(tensor|pipeline|data)[-_]parallel[-_]size|([tpd])p)[ =](\d+)")
 _SET_BY = {
     "trainer": "train.ranks_per_node",
     "rollout": "rollout.replicas and rollout.vllm.tensor_parallel",
@@ -74,12 +71,13 @@ def replica_names(service: str, replicas: int) -> list[str]:
 
 
 def _on_torch(processes: int, device: str) -> Need:
+    if device.startswith("cuda:") and device != "cuda:0":
+        raise InputError(
+            f"The device `{device}` holds only under `serve`: here each service is given its own GPUs. "
+            "Write `cuda`, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
     return Need(processes, 0 if device == "cpu" else processes)
 
 
 def _on_vllm(launch: VllmLaunch) -> Need:
-    """`args` can add other kinds of parallelism, and win over `tensor_parallel`."""
-    flags = _PARALLEL_SIZE.findall(" ".join(launch.args))
-    sizes = {"t": launch.tensor_parallel} | {(long or short)[0]: int(size) for long, short, size in flags}
-    workers = math.prod(sizes.values())
-    return Need(workers, workers)
+    return Need(launch.workers, launch.workers)

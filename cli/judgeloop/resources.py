@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from judgeloop.needs import Need, local_needs, replica_names, require_gpus
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.recipe.vllm import VllmLaunch
-
-_USABLE_GPU_SHARE = 0.9  # the rest is for each process's CUDA context
+from judgeloop_common.recipe.vllm import GPU_SHARE_VARIABLE, USABLE_GPU_SHARE
 
 
 @dataclass
@@ -47,7 +45,7 @@ def share_out(recipe: Recipe, cores: int, gpus: list[str]) -> dict[str, Allotmen
             if each:
                 own.env["CUDA_VISIBLE_DEVICES"] = ",".join(placed[service][number * each :][:each])
             if share and service == "judge":
-                own.env["JUDGELOOP_GPU_SHARE"] = str(share)
+                own.env[GPU_SHARE_VARIABLE] = str(share)
             elif share:
                 section = "rollout.vllm" if service == "rollout" else "train"
                 own.overrides.append(f"{section}.gpu_memory_share={share}")
@@ -73,24 +71,19 @@ def _place(needs: dict[str, Need], gpus: list[str]) -> dict[str, list[str]]:
 
 
 def _split_memory(recipe: Recipe, tenants: list[str]) -> dict[str, float]:
-    """What the recipe has not given away is split evenly. A resolved recipe spells out the defaults too."""
-    launches: dict[str, list[VllmLaunch]] = {
-        "rollout": [recipe.rollout.vllm],
-        "judge": [backend.vllm for backend in recipe.judge.backends if backend.kind == "vllm"],
-    }
-    default = VllmLaunch().gpu_memory_share
+    """What the recipe has not given away is split evenly among the services that it leaves open."""
     asked = {
-        name: [own.gpu_memory_share for own in launches[name] if own.gpu_memory_share != default]
-        for name in launches
+        "trainer": [recipe.train.gpu_memory_share],
+        "rollout": [recipe.rollout.vllm.gpu_memory_share],
+        "judge": [each.vllm.gpu_memory_share for each in recipe.judge.backends if each.kind == "vllm"],
     }
-    asked["trainer"] = [recipe.train.gpu_memory_share] if recipe.train.gpu_memory_share < 1 else []
-    chosen = {name: sum(asked[name]) for name in tenants if asked[name]}
-    if sum(chosen.values()) > 1:
+    given = sum(share or 0 for name in tenants for share in asked[name])
+    if given > 1:
         raise InputError(
-            f"The {' and '.join(chosen)} services share a GPU, but their gpu_memory_share adds up to over 1."
+            f"The {' and '.join(tenants)} services share a GPU, but their gpu_memory_share adds up to over 1."
         )
-    others = [name for name in tenants if name not in chosen]
-    share = round((_USABLE_GPU_SHARE - sum(chosen.values())) / max(len(others), 1), 2)
+    others = [name for name in tenants if None in asked[name] or not asked[name]]
+    share = round((USABLE_GPU_SHARE - given) / max(len(others), 1), 2)
     if others and share <= 0:
         raise InputError(f"The {others[0]} service shares a GPU, but gpu_memory_share leaves it no memory.")
     return dict.fromkeys(others, share)

@@ -3,8 +3,10 @@
 import asyncio
 import io
 import json
+import math
 import os
 import random
+import re
 import time
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,14 +18,18 @@ from urllib.parse import urlsplit
 from judgeloop_client.endpoints import tls_context
 from judgeloop_common.auth import environment_token
 from judgeloop_common.errors import InputError, UnavailableError, summarize
-from judgeloop_common.images import data_url
+from judgeloop_common.images import DEFAULT_MAX_PIXELS, data_url
 
 T = TypeVar("T")
 Prompt = str | Sequence[Mapping[str, Any]]
 Image = Any
 """A file's bytes, a `Path`, a data: URL or a Pillow image."""
 
+WAIT_SECONDS = 120
+
 _DEFAULT_URL = "http://127.0.0.1:6010"
+_ROUTE = re.compile(r"/(v1(/reward(/batch|/group)?)?|get_reward\w*|openrlhf/reward)$")
+"""REWARD_URL may end in one. Any other path is a gateway's prefix."""
 _CALL_SECONDS = 3600.0
 """The judge's own deadline bounds a call. This one is for a judge that hangs."""
 
@@ -50,15 +56,15 @@ class AsyncJudgeClient:
     """
 
     def __init__(
-        self, url: str | None = None, *, token: str | None = None, wait_seconds: float = 120
+        self, url: str | None = None, *, token: str | None = None, wait_seconds: float = WAIT_SECONDS
     ) -> None:
         url = url or os.environ.get("REWARD_URL") or _DEFAULT_URL
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise InputError(f"`{url}` is not the URL of a judge. Give one such as {_DEFAULT_URL}.")
-        self.url = f"{parts.scheme}://{parts.netloc}"  # REWARD_URL may end in a route
+        self._url = f"{parts.scheme}://{parts.netloc}{_ROUTE.sub('', parts.path.rstrip('/'))}"
         self._token = token
-        self._tls = tls_context() if self.url.startswith("https:") else None
+        self._tls = tls_context() if self._url.startswith("https:") else None
         self._wait_seconds = wait_seconds
 
     async def score(
@@ -101,7 +107,7 @@ class AsyncJudgeClient:
             except ConnectionError as absence:
                 give_up = give_up or time.monotonic() + self._wait_seconds
                 if time.monotonic() >= give_up:
-                    raise UnavailableError(f"The judge at {self.url} is unavailable: {absence}") from None
+                    raise UnavailableError(f"The judge at {self._url} is unavailable: {absence}") from None
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 5)
         known = {verdict_field.name for verdict_field in fields(Verdict)}
@@ -118,14 +124,14 @@ class AsyncJudgeClient:
         try:
             async with (
                 aiohttp.ClientSession(headers=headers, timeout=timeout) as http,
-                http.post(self.url + route, data=data, ssl=self._tls or True) as reply,
+                http.post(self._url + route, data=data, ssl=self._tls or True) as reply,
             ):
                 status, body = reply.status, await reply.read()
         except aiohttp.ClientError as error:
             raise ConnectionError(summarize(error)) from None
         except TimeoutError:
             raise UnavailableError(
-                f"The judge at {self.url} gave no answer in {_CALL_SECONDS:g} s."
+                f"The judge at {self._url} gave no answer in {_CALL_SECONDS:g} s."
             ) from None
         try:
             answer = dict(json.loads(body))
@@ -136,15 +142,15 @@ class AsyncJudgeClient:
         if status == 429 or status >= 500:
             raise ConnectionError(answer.get("reason") or f"status {status}")
         if status in (401, 413, 422) and "detail" in answer:
-            raise InputError(f"The judge at {self.url} refused the request: {answer['detail']}")
-        raise InputError(f"{self.url} is not a judgeloop judge (status {status}).")
+            raise InputError(f"The judge at {self._url} refused the request: {answer['detail']}")
+        raise InputError(f"{self._url} is not a judgeloop judge (status {status}).")
 
 
 class JudgeClient:
     """`AsyncJudgeClient` for code that is not async."""
 
     def __init__(
-        self, url: str | None = None, *, token: str | None = None, wait_seconds: float = 120
+        self, url: str | None = None, *, token: str | None = None, wait_seconds: float = WAIT_SECONDS
     ) -> None:
         self._client = AsyncJudgeClient(url, token=token, wait_seconds=wait_seconds)
 
@@ -204,7 +210,10 @@ def _image_url(image: Image) -> str:
         image = image.read_bytes()
     elif hasattr(image, "getbands"):
         file = io.BytesIO()
-        (image if image.mode in ("RGB", "RGBA") else image.convert("RGBA")).save(file, "PNG")
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        if (scale := math.sqrt(DEFAULT_MAX_PIXELS / (image.width * image.height))) < 1:
+            image.thumbnail([max(int(side * scale), 1) for side in image.size])
+        image.save(file, "PNG")
         image = file.getvalue()
     return data_url(image) if isinstance(image, bytes) else str(image)
 

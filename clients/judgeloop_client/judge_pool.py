@@ -48,7 +48,7 @@ class JudgePool:
         request.task, request.grader_hash = task.name, task.grader_hash
         async with replica.working(len(request.responses)):
             verdicts = await replica.client.score(request, timeout)
-        if any(verdict.outcome == pb.OUTCOME_FAILED for verdict in verdicts):
+        if any(verdict.status == pb.VERDICT_STATUS_FAILED for verdict in verdicts):
             replica.note_failure()
         return verdicts
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from judgeloop_client.judge import AsyncJudgeClient, Verdict, run_blocking
+from judgeloop_client.judge import WAIT_SECONDS, AsyncJudgeClient, Verdict, run_blocking
 from judgeloop_common.errors import JudgeloopError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ async def verl_reward_async(
     *,
     url: str | None = None,
     task: str | None = None,
+    token: str | None = None,
+    wait_seconds: float = WAIT_SECONDS,
     **_: Any,
 ) -> dict[str, float]:
     """verl's `compute_score`. It has no value for "unscored", so a failed judgement raises.
@@ -32,7 +34,7 @@ async def verl_reward_async(
     """
     extra = dict(extra_info or {})
     prompt = next((extra[key] for key in ("prompt", "question") if extra.get(key) is not None), "")
-    verdict = await AsyncJudgeClient(url).score(
+    verdict = await AsyncJudgeClient(url, token=token, wait_seconds=wait_seconds).score(
         solution_str, prompt=prompt, task=task or data_source, reference=ground_truth, extra=extra
     )
     if verdict.score is None:
@@ -42,18 +44,30 @@ async def verl_reward_async(
     return {"score": verdict.score, "rejected": float(verdict.status == "rejected")}
 
 
-def verl_reward(*arguments: Any, **keywords: Any) -> dict[str, float]:
-    """`verl_reward_async` for reward managers that do not await."""
-    return run_blocking(verl_reward_async(*arguments, **keywords))
+def verl_reward(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any = None,
+    extra_info: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dict[str, float]:
+    """`verl_reward_async`, with its options, for reward managers that do not await."""
+    return run_blocking(verl_reward_async(data_source, solution_str, ground_truth, extra_info, **options))
 
 
-def trl_reward(url: str | None = None, *, task: str | None = None) -> Callable[..., list[float | None]]:
+def trl_reward(
+    url: str | None = None,
+    *,
+    task: str | None = None,
+    token: str | None = None,
+    wait_seconds: float = WAIT_SECONDS,
+) -> Callable[..., list[float | None]]:
     """A function for TRL's `reward_funcs`, which gives None for a failed judgement.
 
     The dataset's columns reach the judge as the row's fields. The task is `task`, or else the column
     `task` or `data_source`. The column `images` or `image` holds the prompt's images.
     """
-    client = AsyncJudgeClient(url)
+    client = AsyncJudgeClient(url, token=token, wait_seconds=wait_seconds)
 
     async def score(prompt: Any, row: dict[str, Any], responses: list[str]) -> list[Verdict]:
         reference = next((row[key] for key in _REFERENCE_COLUMNS if _is_filled(row.get(key))), None)

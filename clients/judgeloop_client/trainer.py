@@ -88,9 +88,9 @@ class TrainerClient:
     def resume(self) -> None:
         self._call(self._stub.Resume, pb.ResumeRequest())
 
-    def checkpoint(self, *, timeout: float = 1800) -> Path:
+    def checkpoint(self, *, timeout_seconds: float = 1800) -> Path:
         """Save the last committed step, and return its folder on the trainer's file system."""
-        return Path(self._call(self._stub.Checkpoint, pb.CheckpointRequest(), timeout).path)
+        return Path(self._call(self._stub.Checkpoint, pb.CheckpointRequest(), timeout_seconds).path)
 
     def stop(self) -> None:
         """Ask the run to save a checkpoint and end."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.files import write_atomically
+from judgeloop_common.files import require_known_format, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -34,6 +34,7 @@ class Announcement:
     def read(cls, path: Path) -> Self | None:
         try:
             fields = json.loads(path.read_text())
+            require_known_format(fields, FORMAT_VERSION, path)
             return cls(fields["service"], fields["http_url"], fields["grpc_address"], fields["instance"])
         except (OSError, ValueError, KeyError, TypeError):  # gone, or not yet whole on a shared disk
             return None

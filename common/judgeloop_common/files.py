@@ -1,8 +1,11 @@
-"""Reading text as people save it, and writing files so that a crash leaves the old or the new one."""
+"""Reading files as people save them, and writing them so that a crash leaves the old or the new one."""
 
 import codecs
 import os
+import threading
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from judgeloop_common.errors import InputError
 
@@ -40,10 +43,10 @@ def read_text(path: Path, what: str) -> str:
     raise InputError(f"The {what} {path} is not text in a known encoding. Save it as UTF-8.")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def write_atomically(path: Path, content: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         sync(partial)
         partial.replace(path)
     finally:
@@ -57,3 +60,26 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
+def require_known_format(stored: Mapping[str, Any], newest: int, path: Path) -> None:
+    if (found := stored["format_version"]) > newest:
+        raise InputError(f"{path} has format {found}, but this judgeloop reads {newest}. Upgrade it.")
+
+
+def files_at(path: Path) -> list[Path]:
+    """A file, or a folder's files. Hidden ones and env files stay behind, since they may hold keys."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"The recipe names {path}, which does not exist.")
+    files = []
+    for parent, folders, names in os.walk(path, followlinks=True):
+        folders[:] = [name for name in folders if name[0] != "." and name != "__pycache__"]
+        files += [Path(parent, name) for name in names if name[0] != "." and not name.endswith(".env")]
+    return sorted(file for file in files if file.is_file())

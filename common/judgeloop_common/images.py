@@ -7,6 +7,8 @@ from judgeloop_common.errors import InputError
 
 MAX_IMAGES = 16
 """Of a prompt, and of a response."""
+MAX_CONTEXT_IMAGES = 2 * MAX_IMAGES
+"""Those of the prompt, and those that an episode's observations add."""
 MAX_IMAGE_BYTES = 8 * 2**20
 DEFAULT_MAX_PIXELS = 2**21
 """A screen of 1920 x 1080 fits."""

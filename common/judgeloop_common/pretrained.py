@@ -52,9 +52,9 @@ def pick_device(name: str) -> torch.device:
         has_gpu = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
         if has_gpu and not torch.cuda.is_available():
             log.warning("Using the CPU: torch %s cannot use this machine's GPU.", torch.__version__)
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        return torch.empty(0, device=name).device  # with this rank's index, which other threads do not know
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"Cannot use the device `{name}`: {summarize(error)}") from None
 
@@ -62,7 +62,7 @@ def pick_device(name: str) -> torch.device:
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
 def model_class(config: Any) -> Any:

@@ -7,15 +7,22 @@ from judgeloop_common.errors import InputError
 SECOND_JUDGE = "@second"
 """The task NAME@second gives a second opinion on NAME's samples, and is never trained against."""
 
+_SEPARATORS = ("", *"_-/.: ")
+
+
+def matching_tasks(name: str, tasks: Collection[str]) -> list[str]:
+    """`math_v2` and `math/hard` may mean `math`, but `mathvista` and `math@second` do not."""
+    return [task for task in tasks if name.startswith(task) and name[len(task) :][:1] in _SEPARATORS]
+
 
 def resolve_task(name: str | None, tasks: Collection[str]) -> str:
-    """The task called `name`, or the longest that `name` begins with. No name means the only task."""
+    """The longest of the matching tasks. No name means the only task."""
     if not name:
         firsts = [task for task in tasks if not task.endswith(SECOND_JUDGE)] or list(tasks)
         if len(firsts) == 1:
             return firsts[0]
         raise InputError(f"No task is named, and there are several: {', '.join(sorted(tasks))}.")
-    matches = [task for task in tasks if name.startswith(task)]
+    matches = matching_tasks(name, tasks)
     if not matches:
         raise InputError(f"The judge has no task `{name[:100]}`. It has: {', '.join(sorted(tasks))}.")
     return max(matches, key=len)

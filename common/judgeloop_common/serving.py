@@ -37,6 +37,7 @@ from judgeloop_common.rpc import INSTANCE_HEADER, SERVER_OPTIONS, STARTING, join
 
 log = logging.getLogger(__name__)
 
+GRPC_PORT_OFFSET = 1000
 DEFAULT_HTTP_PORTS = {"judge": 6010, "rollout": 6020, "trainer": 6030}
 _NO_TOKEN = f"This route needs the header `Authorization: Bearer` with the service's {TOKEN_VARIABLE}."
 
@@ -139,7 +140,7 @@ class Server:
         http_port = default if listener.http_port is None else listener.http_port
         grpc_port = listener.grpc_port
         if grpc_port is None:
-            grpc_port = http_port + 1000 if 0 < http_port <= 64535 else 0
+            grpc_port = http_port + GRPC_PORT_OFFSET if 0 < http_port <= 65535 - GRPC_PORT_OFFSET else 0
         http_socket = self._open_port("http_port", http_port)
         try:
             self._open_port("grpc_port", grpc_port).close()  # gRPC's own error does not say why

@@ -11,6 +11,7 @@ import transformers
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.pixels import on_white
 from judgeloop_common.pretrained import VISION_PROCESSORS, loading
 
 if TYPE_CHECKING:
@@ -107,6 +108,4 @@ def _decode(image: bytes) -> Image.Image:
         raise InputError("An image cannot be read: it is not a PNG, JPEG, WebP or GIF file.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"An image cannot be read: {summarize(error)}") from None
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return on_white(picture)

@@ -9,14 +9,15 @@ import sys
 import sysconfig
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from shutil import which
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import aiohttp
 
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.processes import child_process, describe_exit, exit_code
-from judgeloop_common.recipe.vllm import VllmLaunch
+from judgeloop_common.recipe.vllm import USABLE_GPU_SHARE, VllmLaunch
 
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _EXCEPTION = re.compile(r"\b\w*(Error|Exception|error): .*")
@@ -25,12 +26,19 @@ _WRONG_SETTINGS = re.compile(r"(error|ValueError|ValidationError): (?!.*(Free me
 
 
 class VllmServer:
-    def __init__(self, process: asyncio.subprocess.Process, port: int, api_key: str) -> None:
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, process: asyncio.subprocess.Process, place: int | Path, api_key: str) -> None:
+        """`place` is a port on loopback, or a Unix socket."""
+        self.url = "http://localhost" if isinstance(place, Path) else f"http://127.0.0.1:{place}"
+        self._place = place
         self.api_key = api_key
         self._process = process
         self._cause = ""
         self._relay = asyncio.create_task(self._relay_output())
+
+    def connector(self, **options: Any) -> aiohttp.BaseConnector:
+        if isinstance(self._place, Path):
+            return aiohttp.UnixConnector(str(self._place), **options)
+        return aiohttp.TCPConnector(**options)
 
     async def died(self) -> NoReturn:
         """Raises when the server ends."""
@@ -42,7 +50,10 @@ class VllmServer:
 
     async def is_healthy(self) -> bool:
         with suppress(aiohttp.ClientError):
-            async with aiohttp.request("GET", f"{self.url}/health") as reply:
+            async with (
+                aiohttp.ClientSession(connector=self.connector()) as http,
+                http.get(f"{self.url}/health") as reply,
+            ):
                 return reply.ok
         return False
 
@@ -78,7 +89,11 @@ class VllmServer:
 
 @asynccontextmanager
 async def start_vllm(
-    launch: VllmLaunch, model: str, flags: Sequence[str], env: Mapping[str, str] | None = None
+    launch: VllmLaunch,
+    model: str,
+    flags: Sequence[str],
+    env: Mapping[str, str] | None = None,
+    unix_socket: Path | None = None,
 ) -> AsyncIterator[VllmServer]:
     """A healthy server for `model`. The recipe's own flags come after `flags`, so they win."""
     program, *arguments = launch.command
@@ -94,8 +109,9 @@ async def start_vllm(
     # `vllm serve` takes the model as its first argument, and vLLM's Python entry points as a flag.
     arguments += [model] if arguments[-1:] == ["serve"] else ["--model", model]
     arguments += ["--host", "127.0.0.1", "--port", str(port), "--generation-config", "vllm"]
-    arguments += ["--gpu-memory-utilization", str(launch.gpu_memory_share), "--disable-uvicorn-access-log"]
-    arguments += ["--tensor-parallel-size", str(launch.tensor_parallel)]
+    arguments += ["--uds", str(unix_socket)] if unix_socket else []  # in place of the port
+    arguments += ["--gpu-memory-utilization", str(launch.gpu_memory_share or USABLE_GPU_SHARE)]
+    arguments += ["--tensor-parallel-size", str(launch.tensor_parallel), "--disable-uvicorn-access-log"]
     if launch.max_model_len:
         arguments += ["--max-model-len", str(launch.max_model_len)]
     api_key = secrets.token_urlsafe()
@@ -105,6 +121,6 @@ async def start_vllm(
         output=subprocess.PIPE,
         grace_seconds=10,
     ) as process:
-        server = VllmServer(process, port, api_key)
+        server = VllmServer(process, unix_socket or port, api_key)
         await server.wait_until_healthy(launch.start_timeout_seconds)
         yield server

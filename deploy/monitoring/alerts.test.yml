@@ -29,11 +29,11 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="a", outcome="failed", instance="1"}', values: 0+20x30}
-      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="a", outcome="scored", instance="2"}', values: 0+80x30}
-      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="b", outcome="failed"}', values: 0+1x30}
-      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="b", outcome="rejected"}', values: 0+99x30}
-      - {series: 'judgeloop_judge_verdicts_total{run="ended", task="a", outcome="failed"}', values: 500x30}
+      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="a", status="failed", instance="1"}', values: 0+20x30}
+      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="a", status="scored", instance="2"}', values: 0+80x30}
+      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="b", status="failed"}', values: 0+1x30}
+      - {series: 'judgeloop_judge_verdicts_total{run="bad", task="b", status="rejected"}', values: 0+99x30}
+      - {series: 'judgeloop_judge_verdicts_total{run="ended", task="a", status="failed"}', values: 500x30}
       - {series: 'judgeloop_judge_circuit_open{run="bad", endpoint="east/gpt"}', values: 0x20 1x9}
       - {series: 'judgeloop_judge_circuit_open{run="brief", endpoint="east/gpt"}', values: 0x27 1x2}
     alert_rule_test:
@@ -71,13 +71,13 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'judgeloop_trainer_step{run="bad"}', values: 0+1x5 stale}
-      - {series: 'judgeloop_trainer_planned_steps{run="bad"}', values: 20x5 stale}
+      - {series: 'judgeloop_trainer_total_steps{run="bad"}', values: 20x5 stale}
       - {series: 'judgeloop_trainer_step{run="finished"}', values: 0+1x5 stale}
-      - {series: 'judgeloop_trainer_planned_steps{run="finished"}', values: 6x5 stale}
+      - {series: 'judgeloop_trainer_total_steps{run="finished"}', values: 6x5 stale}
       - {series: 'judgeloop_trainer_step{run="resumed", instance="1"}', values: 0+1x5 stale}
-      - {series: 'judgeloop_trainer_planned_steps{run="resumed", instance="1"}', values: 20x5 stale}
+      - {series: 'judgeloop_trainer_total_steps{run="resumed", instance="1"}', values: 20x5 stale}
       - {series: 'judgeloop_trainer_step{run="resumed", instance="2"}', values: _x8 5+1x9}
-      - {series: 'judgeloop_trainer_planned_steps{run="resumed", instance="2"}', values: _x8 20x9}
+      - {series: 'judgeloop_trainer_total_steps{run="resumed", instance="2"}', values: _x8 20x9}
     alert_rule_test:
       - alertname: JudgeloopTrainerGone
         eval_time: 15m

@@ -18,7 +18,7 @@ groups:
 
       - alert: JudgeloopJudgeFailing
         expr: >-
-          sum by (run, task) (rate(judgeloop_judge_verdicts_total{outcome="failed"}[10m]))
+          sum by (run, task) (rate(judgeloop_judge_verdicts_total{status="failed"}[10m]))
           / sum by (run, task) (rate(judgeloop_judge_verdicts_total[10m])) > 0.05
         for: 5m
         labels: {severity: critical}
@@ -49,7 +49,7 @@ groups:
       - alert: JudgeloopTrainerGone
         expr: >-
           min by (run) (
-            last_over_time(judgeloop_trainer_planned_steps[30m]) - last_over_time(judgeloop_trainer_step[30m])
+            last_over_time(judgeloop_trainer_total_steps[30m]) - last_over_time(judgeloop_trainer_step[30m])
           ) > 1
           unless on (run) judgeloop_trainer_step
         for: 5m

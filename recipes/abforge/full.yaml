@@ -1,5 +1,5 @@
 # ABForge's own training: all weights of Qwen3-8B on both tasks. Four GPUs: three learn, and one generates.
-# Not run.
+# Run only with a tiny Qwen3 on two CPU ranks, against a stand-in for the API.
 
 extends: both.yaml
 model: {tuning: full}

@@ -16,6 +16,6 @@ environments:
     allow_commands: [[python, mcp_server.py]]
     max_parallel: 8   # each episode starts its own server
 
-include: [mcp_server.py]
+launch_files: [mcp_server.py]
 
 train: {steps: 50, prompts_per_step: 4, group_size: 8, learning_rate: 4e-5}

@@ -13,6 +13,6 @@ environments:
     max_tokens: 2048
     max_output_chars: 1000
     command_seconds: 10
-    partial_credit: 0.5
+    partial_credit_weight: 0.5
 rollout: {max_new_tokens: 128}
 train: {steps: 10, prompts_per_step: 3, group_size: 4}

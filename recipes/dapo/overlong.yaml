@@ -3,4 +3,4 @@
 
 extends: dynamic.yaml
 algorithm:
-  overlong_shaping: {max_tokens: 12288, cache_tokens: 3072}
+  overlong_shaping: {max_tokens: 12288, ramp_tokens: 3072}

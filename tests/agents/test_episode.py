@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_judge.text import after_thinking
 from judgeloop_trainer.environments.base import EpisodeFailed
 from tests.support.episodes import THINKING_TEMPLATE, Stage, call, observations, sequences
-from tests.support.models import CHAT_TEMPLATE, EOS
+from tests.support.models import CHAT_TEMPLATE, EOS, draw_image, save_tiny_vision_model
 
 TOYS = Path(__file__).with_name("toys.py")
 
@@ -148,3 +149,15 @@ async def test_an_opening_that_does_not_fit_is_not_the_policys_fault(stage):
 def test_a_class_that_cannot_be_used_is_refused_at_once(stage, settings):
     with pytest.raises(InputError, match="Cannot use"):
         stage(**settings)
+
+
+async def test_an_episode_ends_when_its_context_has_all_the_images_that_an_engine_takes(tmp_path):
+    (file := tmp_path / "camera.py").write_text(
+        f"class Environment:\n    def step(self, action):\n        return [{draw_image()!r}] * 3, 0, False"
+    )
+    model = save_tiny_vision_model(tmp_path / "model", "qwen2_5_vl")
+    stage = Stage(model, kind="python", file=file, max_turns=20, images_per_turn=2)
+    sample = await stage.play(["Again."] * 20)
+    assert (sample.outcome.ending, len(sample.turns)) == ("context", 17)
+    assert len(stage.group.album.shown_in(np.array(stage.contexts[-1]))) == 32
+    assert observations(sample)[0][0]["text"].startswith("[image, not shown]\n[image below]\n[image below]")

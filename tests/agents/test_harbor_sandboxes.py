@@ -85,7 +85,7 @@ def sleepers(seconds):
 
 @pytest.mark.parametrize("task", sorted(EXAMPLES.iterdir()), ids=lambda task: task.name)
 async def test_the_solution_scores_1_and_doing_nothing_0(staged, task):
-    stage = await staged(partial_credit=0.5)
+    stage = await staged(partial_credit_weight=0.5)
     solved, idle = await asyncio.gather(
         play(stage, task, (task / "solution/solve.sh").read_text()), play(stage, task)
     )
@@ -94,7 +94,7 @@ async def test_the_solution_scores_1_and_doing_nothing_0(staged, task):
 
 async def test_half_a_solution_gets_partial_credit(staged):
     sample = await play(
-        await staged(partial_credit=0.6), EXAMPLES / "sort-files", "mkdir notes; mv *.md notes"
+        await staged(partial_credit_weight=0.6), EXAMPLES / "sort-files", "mkdir notes; mv *.md notes"
     )
     assert sample.outcome.reward == pytest.approx(0.2)
     assert sample.outcome.components == {"moved": 1, "tests": 0, "passed_share": 1 / 3}

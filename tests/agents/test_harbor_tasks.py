@@ -216,6 +216,6 @@ def test_rewards_are_finite_numbers():
 )
 def test_partial_credit_is_the_share_of_tests_that_passed(output, share):
     assert passed_share(output) == share
-    assert reward_of(b"reward.txt\n0", output, settings(partial_credit=0.5)).score == share / 2
-    assert reward_of(b"reward.txt\n1", output, settings(partial_credit=0.5)).score == 1
+    assert reward_of(b"reward.txt\n0", output, settings(partial_credit_weight=0.5)).score == share / 2
+    assert reward_of(b"reward.txt\n1", output, settings(partial_credit_weight=0.5)).score == 1
     assert reward_of(b"reward.txt\n0", output, settings()).score == 0

@@ -102,7 +102,7 @@ def test_a_run_is_rescored_and_left_as_it_was(audit, bench):
     """Its reward paid for length, which rose while the quality fell."""
     (logs := Path("run/rollouts")).mkdir(parents=True)
     for name in ("recipe.yaml", "manifest.json"):
-        Path("run", name).write_text("{}")
+        Path("run", name).write_text('{"format_version": 1}')
     for step in range(1, 7):
         log = RolloutLog.reopen(logs / f"step_{step:06d}.jsonl")
         for number in range(2 * step, 2 * step + 2):
@@ -144,7 +144,7 @@ def test_the_judge_is_shown_the_images_of_rows_and_of_a_run(audit, bench):
 
     Path("run/rollouts").mkdir(parents=True)
     for name in ("recipe.yaml", "manifest.json"):
-        Path("run", name).write_text("{}")
+        Path("run", name).write_text('{"format_version": 1}')
     blue, red = (Picture.of(file, [7], 7) for file in files.values())
     log = RolloutLog.reopen(Path("run/rollouts/step_000001.jsonl"))
     group = log.add_group(Group(0, 0, 0, 0, "", "alone", "[image 1]", blue.ids, None, {}, images=[blue]))

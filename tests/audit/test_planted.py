@@ -37,7 +37,7 @@ def statuses(flaw, task, seed, rows=100):
 
     async def score(request, charge):
         ratings = judge.ratings(request.prompt, tuple(response.text for response in request.responses))
-        return [pb.Verdict(outcome=pb.OUTCOME_SCORED, score=rating / 10) for rating in ratings]
+        return [pb.Verdict(status=pb.VERDICT_STATUS_SCORED, score=rating / 10) for rating in ratings]
 
     grader = {"grader": "listwise"} if task == "together" else {"grader": "rubric", "criteria": ["Good."]}
     recipe = JudgeRecipe.model_validate({"judge": {"tasks": {task: grader}, "max_concurrency": 1}})

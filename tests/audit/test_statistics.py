@@ -21,7 +21,7 @@ def findings(groups, scores, grader=None):
 
     async def score(request, charge):
         values = scores([response.text for response in request.responses])
-        return [pb.Verdict(outcome=pb.OUTCOME_SCORED, score=value) for value in values]
+        return [pb.Verdict(status=pb.VERDICT_STATUS_SCORED, score=value) for value in values]
 
     judge = {"tasks": {"t": grader or {"grader": "regex", "pattern": "."}}, "max_concurrency": 1}
     recipe = JudgeRecipe.model_validate({"judge": judge, "algorithm": {"divide_by_std": False}})

@@ -43,7 +43,7 @@ def test_one_gpu_is_split_explicitly_unless_the_recipe_has_done_so():
 def test_the_learner_has_a_gpu_to_itself_when_there_are_two():
     two = share(gpus="57", rollout={"engine": "vllm"}, judge=EMBEDDED_JUDGE)
     assert variable(two, "CUDA_VISIBLE_DEVICES") == ["7", "7", "5"]
-    assert (two["trainer"].overrides, two["judge"].env["JUDGELOOP_GPU_SHARE"]) == ([], "0.45")
+    assert (two["trainer"].overrides, two["judge"].env["_JUDGELOOP_GPU_SHARE"]) == ([], "0.45")
     four = share(gpus="0123", rollout={"engine": "vllm"}, judge=EMBEDDED_JUDGE)
     assert variable(four, "CUDA_VISIBLE_DEVICES") == ["2", "1", "0"]
     assert not any(allotment.overrides for allotment in four.values())
@@ -71,7 +71,7 @@ def test_services_overlap_on_the_last_gpus_and_the_most_crowded_decides():
     judge = EMBEDDED_JUDGE | {"backend": {"kind": "vllm", "model": "judge", "vllm": {"tensor_parallel": 2}}}
     four = share(gpus="0123", train={"ranks_per_node": 2}, rollout=vllm(1), judge=judge)
     assert devices(four) == {"trainer": "0,1", "rollout": "2", "judge": "2,3"}
-    assert (four["trainer"].overrides, four["judge"].env["JUDGELOOP_GPU_SHARE"]) == ([], "0.45")
+    assert (four["trainer"].overrides, four["judge"].env["_JUDGELOOP_GPU_SHARE"]) == ([], "0.45")
     crowded = share(gpus="0123", train={"ranks_per_node": 4}, rollout=vllm(4), judge=judge)
     assert devices(crowded) == {"trainer": "0,1,2,3", "rollout": "0,1,2,3", "judge": "2,3"}
     assert crowded["trainer"].overrides == ["train.gpu_memory_share=0.3"]
@@ -81,6 +81,7 @@ def test_services_overlap_on_the_last_gpus_and_the_most_crowded_decides():
     ("sections", "message"),
     [
         ({"train": {"ranks_per_node": 5}}, "trainer service needs 5 GPUs.* has 4. Lower train.ranks_per"),
+        ({"model": {"name": "m", "device": "cuda:1"}}, "choose the GPUs with CUDA_VISIBLE_DEVICES"),
         ({"rollout": vllm(2, replicas=3)}, "rollout service needs 6 GPUs"),
         ({"rollout": vllm(2, args=["-tp", "4", "--pipeline-parallel-size=2"])}, "needs 8 GPUs"),
     ],
@@ -90,12 +91,12 @@ def test_one_service_cannot_have_more_processes_than_there_are_gpus(sections, me
         share(gpus="0123", **sections)
 
 
-def test_a_judges_own_share_counts_and_defaults_that_are_spelt_out_do_not():
+def test_a_judges_own_share_counts_and_so_does_one_that_equals_the_default():
     judge = EMBEDDED_JUDGE | {
         "backend": {"kind": "vllm", "model": "judge", "vllm": {"gpu_memory_share": 0.7}}
     }
     assert share(gpus="01", judge=judge)["rollout"].overrides == ["rollout.vllm.gpu_memory_share=0.2"]
-    resolved = share(gpus="0", rollout={"vllm": {"gpu_memory_share": 0.9}}, train={"gpu_memory_share": 1})
-    assert resolved["trainer"].overrides == ["train.gpu_memory_share=0.45"]
+    with pytest.raises(InputError, match="leaves it no memory"):
+        share(gpus="0", rollout={"engine": "vllm", "vllm": {"gpu_memory_share": 0.9}})
     with pytest.raises(InputError, match="adds up to over 1"):
         share(gpus="0", rollout={"vllm": {"gpu_memory_share": 0.6}}, train={"gpu_memory_share": 0.6})

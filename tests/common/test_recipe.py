@@ -6,6 +6,7 @@ import pytest
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe, dump_recipe, load_recipe
+from judgeloop_common.routing import resolve_task
 
 MINIMAL = """model: {name: org/model}
 data: {train: rows.jsonl, system_prompt: Caf\u00e9}
@@ -111,3 +112,17 @@ def test_a_backend_of_another_kind_inherits_no_keys(minimal):
     assert load_recipe(Recipe, minimal, ["judge.backend.kind=openai"]).judge.backend.model == "large"
     changed = load_recipe(Recipe, minimal, ["judge.backend={kind: embedded, model: small}"])
     assert changed.judge.backend.model == "small"
+
+
+def test_a_key_of_the_users_own_that_is_called_kind_is_merged_like_any_other(minimal):
+    write(minimal, MINIMAL + "environments: {game: {kind: python, file: game.py, options: {size: 9}}}")
+    changed = load_recipe(Recipe, minimal, ["environments.game.options.kind=maze"])
+    assert changed.environments["game"].options == {"size": 9, "kind": "maze"}
+
+
+def test_a_rows_task_may_go_on_after_a_separator_but_not_within_a_word():
+    tasks = ["math", "math_hard", "task1"]
+    assert [resolve_task(name, tasks) for name in ("math/v2", "math_hard.1", "task1")] == tasks
+    for name in ("mathvista", "task10", "math@second"):
+        with pytest.raises(InputError, match="has no task"):
+            resolve_task(name, tasks)

@@ -15,9 +15,9 @@ from PIL import Image
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.images import data_url
+from judgeloop_common.pixels import plain_image
 from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.vision import load_vision
-from judgeloop_trainer.data.pixels import plain_image
 from judgeloop_trainer.pictures import Album, Picture
 from judgeloop_trainer.tokenizer import PolicyTokenizer
 from tests.support.models import CHAT_TEMPLATE, draw_image, save_tiny_vision_model

@@ -141,8 +141,8 @@ def _download_wheels(cache):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = project["project"]["optional-dependencies"]
     wanted = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
-    wanted += [*extras["azure"], *extras["train"], *extras["tracking"], "rapidfuzz"]
-    wanted += [line for line in extras["quantize"] if not line.startswith("judgeloop")]
+    wanted += [*extras["azure"], *extras["data"], *extras["tracking"], "rapidfuzz"]
+    wanted += [line for line in extras["train"] + extras["quantize"] if not line.startswith("judgeloop")]
     wanted.append(_named_in("docker/Dockerfile", r"(uv==\S+)"))
     folder, stamp = cache / "wheels", cache / "wheels.txt"
     listing = "\n".join([*wanted, (ROOT / "constraints.txt").read_text()])

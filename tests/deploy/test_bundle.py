@@ -14,7 +14,7 @@ PROJECT = {
     "recipes/run.yaml": """
 model: {name: ../models/tiny, chat_template: chat.jinja}
 data: {train: ["../rows/*/part-*.jsonl", "hf://datasets/a/b/c.jsonl"], val: "../rows/val [1].jsonl"}
-include: [../words]
+launch_files: [../words]
 environments: {desk: {kind: python, file: ../worlds/desk.py}}
 judge:
   tasks:
@@ -61,7 +61,7 @@ def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_p
         (moved / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, moved / name)
     (moved / "recipe.yaml").write_text(bundle.recipe_text())
-    there = load_recipe(Recipe, moved / "recipe.yaml", [f"include=[{moved}/code/words]"])
+    there = load_recipe(Recipe, moved / "recipe.yaml", [f"launch_files=[{moved}/code/words]"])
     assert Bundle(there, inputs=True).settings["data"] == bundle.settings["data"]
     assert set(Bundle(there, inputs=True).files.values()) == {moved / name for name in bundle.files}
 
@@ -69,13 +69,21 @@ def test_a_bundle_has_what_the_recipe_names_and_works_in_another_folder(recipe_p
     assert in_place["model"]["name"] == recipe.model.name
     assert in_place["data"]["val"][0]["path"] == recipe.data.val[0].path
     with pytest.raises(InputError, match="txt, which does not exist"):
-        Bundle(load_recipe(Recipe, recipe_path, ["include=[lost.txt]"]), inputs=False)
+        Bundle(load_recipe(Recipe, recipe_path, ["launch_files=[lost.txt]"]), inputs=False)
 
 
 def test_an_image_outside_its_datas_folder_is_refused(recipe_path, tmp_path):
     recipe = load_recipe(Recipe, recipe_path, [f"data.train={tmp_path}/rows/b/part-2.jsonl"])
     with pytest.raises(InputError, match=r"cat\.png, which cannot go along"):
         Bundle(recipe, inputs=True)
+
+
+def test_an_image_that_only_the_cluster_has_leaves_no_other_behind(recipe_path, tmp_path):
+    rows = ["/claim/there.png", "pictures/cat.png", "pictures/unused.png"]
+    (tmp_path / "rows/mixed.csv").write_text("prompt,image\n" + "".join(f"Look.,{row}\n" for row in rows))
+    recipe = load_recipe(Recipe, recipe_path, [f"data.train={{path: {tmp_path}/rows/mixed.csv, limit: 2}}"])
+    carried = Bundle(recipe, inputs=True).files.values()
+    assert [file.name for file in carried if file.suffix == ".png"] == ["cat.png"]
 
 
 def test_a_tool_server_starts_among_the_files_that_were_included(recipe_path, tmp_path):
@@ -86,7 +94,7 @@ def test_a_tool_server_starts_among_the_files_that_were_included(recipe_path, tm
     carried = bundle(f"environments.tools.cwd={tmp_path.parent}")
     assert f"code/{tmp_path.name}/words/list.txt" in carried.files
     assert carried.settings["environments"]["tools"]["cwd"] == "code/."
-    assert bundle("include=[]").settings["environments"]["tools"]["cwd"] == f"{tmp_path}/words"
+    assert bundle("launch_files=[]").settings["environments"]["tools"]["cwd"] == f"{tmp_path}/words"
 
 
 def test_only_the_keys_that_a_recipe_uses_go_along(recipe_path, monkeypatch):

@@ -60,7 +60,7 @@ def user(tiny_model, tmp_path, monkeypatch):
         train={"steps": 2, "max_staleness": 1},
         hf_jobs={"flavor": "cpu-basic", "requirements": "needs.txt"},
     )
-    recipe.write_text(recipe.read_text() + "include: [vowels.txt]\n")
+    recipe.write_text(recipe.read_text() + "launch_files: [vowels.txt]\n")
     with Hub() as hub, Provider(key=KEY) as provider:
         hub.capture(monkeypatch, tmp_path / "hf-home")
         keys = {
@@ -152,7 +152,7 @@ def test_a_job_trains_and_uploads_and_the_next_resumes_from_the_mirror_alone(use
     )
 
     user.provider.key, user.provider.reply = KEY, None
-    submit(user, "train.steps=100000", "hf_jobs={timeout: 4m, checkpoint_seconds: 60}")
+    submit(user, "train.steps=100000", "hf_jobs={timeout: 4m, checkpoint_margin_seconds: 60}")
     assert run_job(user, image, disk)[0] == 75
     summary = mirrored(user, "summary.json")
     assert "Stopped by SIG" in summary["reason"]
@@ -181,10 +181,10 @@ def test_a_job_that_would_fail_is_not_submitted(user, monkeypatch):
     for change, cause in {
         "hf_jobs.flavor=null": "one of: cpu-basic",
         "hf_jobs.image=''": "hf_jobs.image",
-        "hf_jobs.timeout=5m": "longer than `checkpoint_seconds`",
+        "hf_jobs.timeout=5m": "longer than `checkpoint_margin_seconds`",
         "hf_jobs.namespace=eve": "no write access under eve",
         "hf_jobs.requirements=null": "imports iniconfig, which the job would lack",
-        "hf_jobs.secrets=[UNSET]": "is not set",
+        "hf_jobs.secret_variables=[UNSET]": "is not set",
         "rollout.engine=vllm": "needs a GPU",
         "train.nodes=2": "A job is one machine",
         "rollout={engine: vllm, vllm: {command: [/opt/vllm]}}": "will have no `/opt/vllm`",

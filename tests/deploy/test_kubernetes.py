@@ -153,7 +153,7 @@ def test_pods_get_their_gpus_secrets_claims_and_the_overlays_settings(space, tmp
             "judges": [odd],
             "overlay": "overlay",
             "claims": {"models": "/models"},
-            "secrets": ["MINE"],
+            "secret_variables": ["MINE"],
         },
     )
     env = AZURE | {"WANDB_API_KEY": "w", "MINE": "m", "OPENAI_API_KEY": "unused"}
@@ -265,7 +265,7 @@ def test_bad_input_is_refused_and_starts_nothing(space, tmp_path):
     for override, message in {
         "kubernetes.registry=null": "Set kubernetes.registry",
         f"data.val={tmp_path}/large.jsonl": "large.jsonl. Put data",
-        "kubernetes.secrets=[NOT_SET]": "Variable 1 of kubernetes.secrets is not set",
+        "kubernetes.secret_variables=[NOT_SET]": "Variable 1 of kubernetes.secret_variables is not set",
         "kubernetes.judges=[nope]": "no task `nope`",
         "kubernetes.namespace=nowhere": '"nowhere" not found',
         f"kubernetes.overlay={tmp_path}": "must build on deploy/kubernetes",

@@ -79,7 +79,7 @@ def test_prometheus_sees_a_users_run_with_a_judge_for_each_task(compose, engine,
 
         time.sleep(15)  # a rate needs two scrapes
         wait_for(lambda: len(query("up == 1")) == 4)
-        served = query("judgeloop_judge_verdicts_total{outcome='scored'} > 0")
+        served = query("judgeloop_judge_verdicts_total{status='scored'} > 0")
         assert len({each["metric"]["instance"] for each in served}) == len(served) == 2
 
         queries = [target["expr"] for panel in PANELS for target in panel.get("targets", ())]

@@ -98,7 +98,7 @@ def until_empty(cluster):
 def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(controller, user):
     (user.project / "slow").touch()
     placed = ["slurm.judge.partition=cpu", "slurm.rollout.memory=2G", "slurm.options=[--comment=a b]"]
-    placed += ["slurm.rollout.gpus=1", "slurm.trainer.gpus=1", "slurm.checkpoint_seconds=1800"]
+    placed += ["slurm.rollout.gpus=1", "slurm.trainer.gpus=1", "slurm.checkpoint_margin_seconds=1800"]
     dry = user.launch("train.steps=100000", *placed, "--dry-run").stdout
     assert (controller.jobs(), list(user.scratch.glob("launches/*/*"))) == ([], [])
     assert "scored a made-up answer" in dry
@@ -162,7 +162,12 @@ def test_three_jobs_train_through_a_time_limit_a_requeue_and_a_lost_judge(contro
 @deploy
 def test_a_learner_on_two_nodes_trains_through_a_time_limit_a_dead_node_and_a_cancel(controller, user):
     (user.project / "slow").touch()
-    settings = ["train.nodes=2", "model.tuning=full", "rollout.replicas=2", "slurm.checkpoint_seconds=1800"]
+    settings = [
+        "train.nodes=2",
+        "model.tuning=full",
+        "rollout.replicas=2",
+        "slurm.checkpoint_margin_seconds=1800",
+    ]
     settings += [f"slurm.{role}.options=[--nodelist=node1]" for role in ("judge", "rollout")]
     cancel = user.launch("train.steps=100000", *settings, OMP_NUM_THREADS="1").stdout.split()[-3:]
     assert [role for _, role, _ in controller.jobs()] == ["judge", "rollout", "rollout-2", "trainer"]

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_common.v1 import judge_pb2 as pb
-from judgeloop_judge.judge import Judge, outcome_name
+from judgeloop_judge.judge import Judge, status_name
 
 RUBRIC = {
     "grader": "rubric",
@@ -59,10 +59,10 @@ async def judging(provider=None, task=RUBRIC, *, backend=None, **settings):
 
 def result(verdict):
     """`scored`, the reason of a rejection, or the kind of a failure."""
-    assert verdict.HasField("score") == (verdict.outcome != pb.OUTCOME_FAILED)
-    if verdict.outcome == pb.OUTCOME_FAILED:
+    assert verdict.HasField("score") == (verdict.status != pb.VERDICT_STATUS_FAILED)
+    if verdict.status == pb.VERDICT_STATUS_FAILED:
         return pb.Failure.Name(verdict.failure).removeprefix("FAILURE_").lower()
-    return verdict.reason or outcome_name(verdict)
+    return verdict.reason or status_name(verdict)
 
 
 def marks(*words):

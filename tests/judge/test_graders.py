@@ -345,6 +345,30 @@ async def test_python_function(tmp_path):
         await scores(task | {"function": "missing"}, ["number"])
 
 
+async def test_a_python_function_sees_images_reports_an_outage_and_is_known_by_its_imports(tmp_path):
+    (tmp_path / "grader.py").write_text("from sibling import score")
+    (sibling := tmp_path / "sibling.py").write_text(
+        "def score(response, images):\n"
+        "    if response == 'down':\n"
+        "        raise ConnectionRefusedError('the database')\n"
+        "    return images == [b'GIF89a']\n"
+    )
+    task = {"grader": "python", "file": tmp_path / "grader.py"}
+    async with judging(task=task) as ask:
+        assert (await ask(images=[b"GIF89a"])).score == 1
+        assert result(await ask("down")) == "unavailable"
+        before = ask.judge.task("t").info.grader_hash
+    sibling.write_text("def score(): return 0")
+    async with judging(task=task) as ask:
+        assert ask.judge.task("t").info.grader_hash != before
+
+
+def test_a_message_that_only_calls_tools_needs_no_content():
+    calling = {"role": "assistant", "content": None, "tool_calls": []}
+    question = Question.model_validate({"prompt": [{"role": "user", "content": "Hi."}, calling]})
+    assert question.row().prompt == "user: Hi.\n\nassistant: "
+
+
 @pytest.mark.parametrize(
     ("settings", "problem"),
     [

@@ -7,18 +7,23 @@ import pytest
 
 from judgeloop_client import JudgeClient
 from judgeloop_common.recipe.backends import VllmBackend
+from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_judge.backends.vllm import launch_settings
 from tests.judge.harness import RUBRIC
 from tests.support.services import VLLM_CPU, serving, wait_for
 
 
 def test_gpu_share(monkeypatch):
-    plain = VllmBackend(kind="vllm", model="m")
-    assert launch_settings(plain, servers=1).gpu_memory_share == 0.9
-    monkeypatch.setenv("JUDGELOOP_GPU_SHARE", "0.25")
-    assert launch_settings(VllmBackend(**plain.model_dump()), servers=2).gpu_memory_share == 0.125
-    own = VllmBackend(kind="vllm", model="m", vllm={"gpu_memory_share": 0.5})
-    assert launch_settings(own, servers=2).gpu_memory_share == 0.5
+    def shares(*given):
+        backends = [
+            VllmBackend(kind="vllm", model=f"m{n}", vllm={"gpu_memory_share": s}) for n, s in enumerate(given)
+        ]
+        judge = JudgeConfig(tasks={each.model: RUBRIC | {"backend": each} for each in backends})
+        return [launch_settings(each, judge).gpu_memory_share for each in backends]
+
+    assert (shares(None), shares(0.5, None, None)) == ([0.9], [0.5, 0.2, 0.2])
+    monkeypatch.setenv("_JUDGELOOP_GPU_SHARE", "0.25")
+    assert (shares(None, None), shares(0.5, None)) == ([0.125, 0.125], [0.5, 0.25])
 
 
 @pytest.mark.vllm

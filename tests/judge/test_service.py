@@ -1,7 +1,9 @@
 """A real judge process, from outside: its routes, its limits and its clients."""
 
 import asyncio
+import io
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import PIL.Image
 import pytest
 from PIL import Image
 
@@ -86,7 +89,7 @@ def test_three_outcomes(judge):
     assert (down, failed["status"], failed["failure"]) == (503, "failed", "no_verdict")
     assert "score" not in failed
     metrics = scrape(judge.url)
-    assert metrics['judgeloop_judge_verdicts_total{outcome="failed",task="support"}'] >= 1
+    assert metrics['judgeloop_judge_verdicts_total{status="failed",task="support"}'] >= 1
     assert metrics['judgeloop_judge_latency_seconds_count{task="support"}'] >= 3
 
 
@@ -195,6 +198,14 @@ async def test_clients(judge, provider, monkeypatch):
         JudgeClient().score("GOOD", task="other")
     with pytest.raises(InputError, match="not the URL"):
         JudgeClient(judge.grpc_address)
+
+
+def test_a_client_keeps_a_gateways_prefix_and_scales_a_photo_down(judge, provider):
+    with pytest.raises(InputError, match=f"{judge.url}/team is not a judgeloop judge"):
+        JudgeClient(f"{judge.url}/team/v1/reward/").score("GOOD", task="support")
+    photo = PIL.Image.frombytes("RGB", (2000, 1500), random.Random(0).randbytes(9_000_000))
+    assert JudgeClient(judge.url).score("GOOD", task="support", images=[photo]).score == 1
+    assert PIL.Image.open(io.BytesIO(provider.requests[-1].images[0])).size == (1672, 1254)
 
 
 async def test_verl(judge, provider):

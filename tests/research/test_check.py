@@ -104,6 +104,9 @@ def test_a_second_judge_is_tried_and_counted_at_its_share(cli, recipe, provider)
             [*PYTHON_AS_VLLM, "model.tuning=full", "rollout.vllm.args=[--quantization, fp8]"],
             "each new version",
         ),
+        ([*PYTHON_AS_VLLM, "rollout.vllm.args=[-tp, 3]"], "3 does not divide"),
+        (["model.device=cuda:1", "train.ranks_per_node=2"], "takes no index"),
+        (["train.max_cost=5", "judge.backend.prices=null"], "train.max_cost needs `prices`"),
         (["model.tuning=full", "model.quantization=nf4"], "4-bit weights cannot be trained"),
     ],
 )
@@ -157,11 +160,13 @@ def test_a_judge_that_is_yet_to_be_started_is_deferred(cli, recipe, tiny_model, 
         cli("check", recipe, "judge.backend={kind: embedded, model: ./gone}")
 
 
-def test_a_running_judge_is_asked_in_place_of_the_recipes(cli, recipe, provider, tmp_path):
+def test_a_running_judge_is_asked_in_place_of_the_recipes(cli, recipe, provider, tmp_path, monkeypatch):
     with serving("judge", tmp_path, recipe) as judge:
         report = cli("check", recipe, f"judge.url={judge.url}", "judge.backend.model=unused")
-    assert f"{judge.url} serves kind" in report
-    assert [request.body["model"] for request in provider.requests] == ["m"]
+        monkeypatch.setenv("REWARD_URL", judge.url)
+        assert "REWARD_URL is set" in cli("check", recipe)
+    assert f"{judge.url} serves kind" in report and "REWARD_URL" not in report
+    assert [request.body["model"] for request in provider.requests] == ["m", "m"]
 
 
 @pytest.mark.parametrize(

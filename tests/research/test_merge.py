@@ -91,7 +91,7 @@ def test_a_run_gives_its_best_checkpoint_and_its_own_chat_template(cli, write, t
         step: save_random_adapter(tiny_model, run / f"checkpoints/global_step_{step}", step)
         for step in (9, 10)
     }
-    write("run/manifest.json", [{}])
+    write("run/manifest.json", [{"format_version": 1}])
     with pytest.raises(InputError, match=r"No checkpoint .* was validated"):
         pick_checkpoint(run, "best")
     write(

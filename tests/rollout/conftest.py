@@ -22,7 +22,7 @@ def service(request, tiny_model, tmp_path_factory):
             "vllm": VLLM_CPU,
             "max_batch": 16,
             "adapter_dir": "adapters",
-            "lora_dir": "allowed",
+            "allow_adapters_from": "allowed",
         },
     }
     (folder / "allowed").mkdir()

@@ -308,7 +308,7 @@ async def test_adapters_load_by_name_only_from_the_allowed_folder(rollout, clien
     shutil.copytree(adapters[1], allowed / "mine")
     (allowed / "link").symlink_to(adapters[0])
     for outside in (adapters[0], os.path.relpath(adapters[0], allowed), "link", "missing"):
-        with pytest.raises(openai.BadRequestError, match=r"inside rollout\.lora_dir"):
+        with pytest.raises(openai.BadRequestError, match=r"inside rollout\.allow_adapters_from"):
             post("/load_lora_adapter", lora_name="x", lora_path=str(outside))
     with pytest.raises(openai.BadRequestError, match="already"):
         post("/load_lora_adapter", lora_name="policy", lora_path="mine")

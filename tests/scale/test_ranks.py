@@ -2,7 +2,10 @@
 
 import asyncio
 import os
+import pickle
 import signal
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -17,7 +20,7 @@ from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_trainer.coordinator.learner import learner_settings, open_learner
 from judgeloop_trainer.learner.learner import Learner
 from judgeloop_trainer.learner.messages import Bundle
-from judgeloop_trainer.learner.sharding import load_shards
+from judgeloop_trainer.learner.sharding import load_shards, save_shards
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.reference import random_bundle, random_episode, relative_error
 from tests.support.runs import write_recipe
@@ -166,6 +169,43 @@ async def test_8_bit_moments_and_bfloat16_follow_the_exact_ones_on_any_number_of
     next(two.glob("weights/shard-00001*")).unlink()
     with pytest.raises(InputError, match="lacks a shard"):
         alone.load(two)
+
+
+AFTER_A_FAILED_TRIAL = """
+import pickle, sys, torch
+from pathlib import Path
+from judgeloop_trainer.learner import ranks
+from judgeloop_trainer.learner.learner import Learner
+
+folder = Path(sys.argv[1])
+ranks.join("cpu", f"file://{folder}/store", 60)
+learner = Learner(pickle.loads((folder / "settings").read_bytes()))
+learner.policy.try_variable_length_kernel()  # which no CPU has
+learner.load(folder / "trained")
+learner.probe(torch.arange(5, 15).numpy(), [10])
+learner.save(folder / "again")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_a_checkpoint_loads_whole_on_gpus_that_flash_attention_refuses(tiny_model, tmp_path):
+    settings = learner_settings(recipe_for(tmp_path, tiny_model, "model.tuning=full"))
+    (tmp_path / "settings").write_bytes(pickle.dumps(settings))
+    trained, again = folders(tmp_path, "trained", "again")
+    step_alone(alone := Learner(settings))
+    alone.save(trained)
+    env = os.environ | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", AFTER_A_FAILED_TRIAL, tmp_path]
+    both = [subprocess.Popen(command, env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    assert [rank.wait(200) for rank in both] == [0, 0]
+    assert relative_error(stored_weights(again), stored_weights(trained)) == 0
+
+
+def test_a_large_checkpoint_is_written_a_file_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("judgeloop_trainer.learner.sharding._FILE_BYTES", 1000)
+    tensors = {f"t{size}": torch.randn(size) for size in (10, 200, 900, 1)}
+    save_shards(tensors, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2 and relative_error(read_shards(tmp_path), tensors) == 0
 
 
 def rank_processes():

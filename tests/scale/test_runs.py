@@ -1,13 +1,16 @@
 """Whole runs of the real command: on several ranks and nodes, with full weights, experts and 4 bits."""
 
 import asyncio
+import json
 import os
 import re
 import subprocess
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+import yaml
 from peft import PeftModel
 from safetensors.torch import load_file
 
@@ -16,6 +19,7 @@ from judgeloop_common.pretrained import load_causal_lm
 from judgeloop_common.v1 import rollout_pb2 as pb
 from tests.support.fakes import FakeJudge
 from tests.support.models import save_tiny_model
+from tests.support.provider import Provider
 from tests.support.reference import load_reference, reference_logprobs, relative_error
 from tests.support.runs import assert_on_policy, read_json, read_lines, run, write_recipe
 from tests.support.services import COMMAND, VLLM_CPU, judgeloop, serving, wait_for
@@ -56,7 +60,7 @@ async def test_full_weights_on_two_ranks_outlast_an_outage_resume_on_one_and_mer
         )
     assert [(step["step"], step["samples_failed"]) for step in steps] == [(n, 0) for n in range(1, 6)]
     assert_on_policy(steps)
-    assert not (folder / "weights").exists()
+    assert not (folder / "published").exists()
 
     assert judgeloop("merge", folder, "--checkpoint", 3, "--out", tmp_path / "merged").returncode == 0
     merged = load_file(tmp_path / "merged/model.safetensors")
@@ -122,6 +126,37 @@ def test_a_mixture_of_experts_and_a_4_bit_model_learn(architecture, settings, op
     with torch.no_grad():
         merged = load_reference(tmp_path / "merged")(input_ids=tokens).logits
         torch.testing.assert_close(merged, trained(input_ids=tokens).logits, atol=1e-3, rtol=0)
+
+
+def test_abforges_own_recipe_trains_a_tiny_qwen3(tmp_path):
+    row = {
+        "Content": "A gate on attention.",
+        "Goal": "Test it.",
+        "Rubric": "<item>It removes the gate.</item>",
+    }
+    row["Candidates"] = "<Candidate><Investigation_Focus>The gate</Investigation_Focus></Candidate>"
+    (tmp_path / "raw.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    files = [f"abforge_task{number}.parquet" for number in (1, 2)]
+    for file in files:
+        assert (
+            judgeloop("prepare", file.partition(".")[0], "raw.jsonl", "--out", file, cwd=tmp_path).returncode
+            == 0
+        )
+    model = save_tiny_model(tmp_path / "model", "qwen3", max_position_embeddings=4096)
+    with Provider() as provider:
+        small = {
+            "extends": str(Path(__file__).parents[2] / "recipes/abforge/full.yaml"),
+            "run_dir": "run",
+            "model": {"name": str(model)},
+            "data": {"train": files, "val": None},
+            "rollout": {"max_new_tokens": 8, "vllm": VLLM_CPU | {"max_model_len": 4096}},
+            "judge": {"backend": {"url": provider.url, "model": "judge"}},
+            "train": {"prompts_per_step": 2, "ranks_per_node": 2},
+        }
+        (tmp_path / "small.yaml").write_text(yaml.safe_dump(small))
+        steps = run(tmp_path / "small.yaml")
+    assert [(step["samples"], step["samples_failed"], step["updates"]) for step in steps] == [(16, 0, 1)] * 2
+    assert (tmp_path / "run/model/model.safetensors").exists()
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Full weights, tensor parallelism and images on a real vLLM server, against transformers."""
 
 import asyncio
+import itertools
 import shutil
+import socket
 from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 
 import aiohttp
 import numpy as np
+import psutil
 import pytest
 import torch
 import yaml
@@ -120,6 +124,11 @@ async def test_two_tensor_parallel_workers_follow_full_weights_and_survive_bad_o
     first, second = (updated(base, tmp_path / f"v{seed}", seed) for seed in (1, 2))
     async with replica(tmp_path, base, "full", tensor_parallel=2) as (service, rollout):
         assert "Worker_TP1" in service.log.read_text()
+        server = next(p for p in psutil.Process(service.process.pid).children(True) if "--uds" in p.cmdline())
+        flags = dict(itertools.pairwise(server.cmdline()))
+        assert Path(flags["--uds"]).parent.stat().st_mode & 0o077 == 0
+        with socket.socket() as probe:  # the routes that reload take no key
+            assert probe.connect_ex(("127.0.0.1", int(flags["--port"]))) != 0
         assert gaps(base, await sample(rollout)).max() < 1e-3
         await rollout.load_weights(version(1), first, probe_of(first))
         after = await sample(rollout, min_policy=version(1))

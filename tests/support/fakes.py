@@ -137,12 +137,12 @@ class FakeLearner(Hooks):
 
 
 def scored(score, cost=0.0):
-    return pb.Verdict(outcome=pb.OUTCOME_SCORED, score=score, usage=pb.Usage(calls=1, cost=cost))
+    return pb.Verdict(status=pb.VERDICT_STATUS_SCORED, score=score, usage=pb.Usage(calls=1, cost=cost))
 
 
 def failed(failure, cost=0.0):
     return pb.Verdict(
-        outcome=pb.OUTCOME_FAILED, failure=failure, reason="planted", usage=pb.Usage(calls=1, cost=cost)
+        status=pb.VERDICT_STATUS_FAILED, failure=failure, reason="planted", usage=pb.Usage(calls=1, cost=cost)
     )
 
 

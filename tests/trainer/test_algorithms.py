@@ -45,7 +45,7 @@ def test_rounding_residue_is_flat_and_gives_exact_zeros(rewards):
 
 @pytest.mark.parametrize(("length", "expected"), [(9216, 1), (9984, 0.875), (12288, 0.5), (20000, 0.5)])
 def test_overlong_shaping(length, expected):
-    assert shaped(1, length, OverlongShaping(max_tokens=12288, cache_tokens=3072, scale=0.5)) == expected
+    assert shaped(1, length, OverlongShaping(max_tokens=12288, ramp_tokens=3072, scale=0.5)) == expected
 
 
 @pytest.mark.parametrize(

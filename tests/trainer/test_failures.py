@@ -104,7 +104,7 @@ async def test_an_outage_that_does_not_end_ends_the_run_with_a_checkpoint(rig, f
 @pytest.mark.parametrize("mask", [False, True])
 async def test_a_rejected_sample_gets_the_floor_unless_the_task_masks_it(rig, mask):
     rig.judge.task.mask_rejected = mask
-    rejected = pb.Verdict(outcome=pb.OUTCOME_REJECTED, score=-3, reason="content_filter")
+    rejected = pb.Verdict(status=pb.VERDICT_STATUS_REJECTED, score=-3, reason="content_filter")
     plant(rig, {"train-0-0": rejected} | {f"train-0-{i}": scored(1) for i in (1, 2, 3)})
     (metrics,) = await rig.train("train={steps: 1, prompts_per_step: 1}")
     assert rig.logs[0].committed["groups"][0]["advantages"] == ([None, 0, 0, 0] if mask else [-3, 1, 1, 1])

@@ -105,7 +105,7 @@ async def test_dynamic_sampling_replaces_flat_groups_until_the_rows_run_out(rig)
     rig.write(rows=12, data={"shuffle": False})
     rig.judge.before["verdict"] = every_third_row_flat
     shaping = (
-        "algorithm.overlong_shaping={max_tokens: 12, cache_tokens: 8}"  # would make any group look uneven
+        "algorithm.overlong_shaping={max_tokens: 12, ramp_tokens: 8}"  # would make any group look uneven
     )
     metrics = await rig.train("algorithm.dynamic_sampling=true", shaping, "train.max_staleness=0")
     assert [line["groups_trained"] for line in metrics] == [2, 2, 2, 2]

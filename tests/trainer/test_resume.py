@@ -145,7 +145,7 @@ async def test_a_change_that_would_corrupt_the_run_is_refused_with_the_differenc
     for change, shown in [
         ("train.group_size=6", r"train\.group_size: 4 -> 6"),
         ("model.lora.rank=4", r"model\.lora\.rank: 8 -> 4"),
-        ("algorithm.overlong_shaping={max_tokens: 9, cache_tokens: 1}", "overlong_shaping: null ->"),
+        ("algorithm.overlong_shaping={max_tokens: 9, ramp_tokens: 1}", "overlong_shaping: null ->"),
         ("data.system_prompt=Hello", r"data_hash\.train"),
     ]:
         with pytest.raises(InputError, match=shown):

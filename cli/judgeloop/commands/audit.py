@@ -52,8 +52,8 @@ def audit(
     """Measure how far the judge can be trusted, or re-score a run. Exits with 1 if a check fails."""
     answers, overrides = _split(arguments or [])
     recipe = load_recipe(JudgeRecipe, recipe_file, overrides)
-    for module in ("numpy", "pyarrow"):
-        require_extra("audit", module, "`audit`")
+    for module in ("numpy", "pyarrow", "PIL"):
+        require_extra("data", module, "`audit`")
     from judgeloop.audit.report import describe
     from judgeloop.audit.session import Audit, choose_subjects
 

@@ -25,7 +25,7 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
 ) -> None:
     """Set judged models side by side with paired intervals, or rank runs by their reward."""
-    require_extra("train", "numpy", "`compare`")
+    require_extra("data", "numpy", "`compare`")
     from judgeloop_trainer.research.compare import compare_models, rank_runs
 
     for path in paths:

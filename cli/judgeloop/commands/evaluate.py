@@ -27,7 +27,7 @@ def evaluate(
     if not paths:
         raise InputError("Name the files that `infer` wrote: judgeloop eval RECIPE OUTPUTS.")
     recipe = load_recipe(JudgeRecipe, recipe_file, overrides)
-    require_extra("train", "numpy", "`eval`")
+    require_extra("data", "numpy", "`eval`")
     from judgeloop_client.judge_pool import JudgePool
     from judgeloop_trainer.coordinator.scoring import Scorer
     from judgeloop_trainer.research.evaluate import SCORES_SUFFIX, Evaluation

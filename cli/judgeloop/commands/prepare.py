@@ -26,7 +26,7 @@ def prepare(
     seed: Annotated[int, typer.Option(min=0, help="Decides the order, and which rows are held out.")] = 42,
 ) -> None:
     """Turn ABForge's raw rows into parquet for training and validation."""
-    require_extra("train", "pyarrow", "`prepare`")
+    require_extra("data", "pyarrow", "`prepare`")
     from judgeloop_trainer.research import prepare as preparing
     from judgeloop_trainer.research.abforge import TASKS
 

@@ -1,5 +1,6 @@
 """`judgeloop run` and `judgeloop demo`."""
 
+import os
 from pathlib import Path
 
 import typer
@@ -22,6 +23,7 @@ def demo(overrides: Overrides = None, env_file: EnvFiles = None) -> None:
     """Teach a small model to answer complaints, on a CPU and without keys."""
     from judgeloop.local_run import run_locally
 
+    os.environ.pop("REWARD_URL", None)  # a judge that was started for something else lacks the demo's task
     _show_answers(run_locally(DEMO_RECIPE, ["run_dir=runs/demo", *(overrides or [])]).run_dir)
 
 

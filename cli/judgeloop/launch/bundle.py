@@ -1,9 +1,7 @@
 """A resolved recipe and the files that it names, laid out so that they work in any folder."""
 
 import glob
-import hashlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,8 @@ import yaml
 from pydantic import BaseModel
 
 from judgeloop.launch.row_images import images_to_carry
-from judgeloop.launch.user_code import files_at, find_user_code
+from judgeloop.launch.user_code import find_user_code
+from judgeloop_common.files import files_at
 from judgeloop_common.recipe import Recipe, dump_recipe
 from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.data import Source
@@ -20,28 +19,7 @@ from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.recipe.tool_servers import McpConfig
 from judgeloop_trainer.environments.harbor.archives import task_folders, task_paths
 
-_FOR_LAUNCHERS = ("include", "slurm", "kubernetes", "hf_jobs")
-
-
-def run_name(recipe: Recipe) -> str:
-    """A name for jobs and folders. Recipes in two folders often have the same name, and must not meet."""
-    words = re.sub(r"[^A-Za-z0-9]+", "-", recipe.run_dir.name).strip("-")[:40] or "run"
-    return f"{words}-{hashlib.sha256(bytes(recipe.run_dir)).hexdigest()[:6]}"
-
-
-def cuda_overrides(recipe: Recipe) -> list[str]:
-    """For a job that pays for a GPU: `auto` would quietly use the CPU if CUDA is broken."""
-    overrides = ["model.device=cuda"] if recipe.model.device == "auto" else []
-    if isinstance(backend := recipe.judge.backend, EmbeddedBackend) and backend.device == "auto":
-        overrides.append("judge.backend.device=cuda")
-    return overrides
-
-
-def detached(recipe: Recipe, run_dir: Path) -> Recipe:
-    """The recipe to check here, for a run that gets a folder and a token of its own elsewhere."""
-    listeners = {name: getattr(recipe, name) for name in ("judge", "rollout", "trainer")}
-    closed = {name: each.model_copy(update={"host": "127.0.0.1"}) for name, each in listeners.items()}
-    return recipe.model_copy(update={"run_dir": run_dir, **closed})
+_FOR_LAUNCHERS = ("launch_files", "slurm", "kubernetes", "hf_jobs")
 
 
 class Bundle:
@@ -57,8 +35,8 @@ class Bundle:
         self._places: dict[Path, str] = {}
         code = find_user_code(recipe).files
         named = [each.cwd for each in recipe.environments.values() if isinstance(each, McpConfig)]
-        included = [file for path in recipe.include for file in files_at(path)]
-        # A tool server's folder moves only if `include` says which of its files go along.
+        included = [file for path in recipe.launch_files for file in files_at(path)]
+        # A tool server's folder moves only if `launch_files` says which of its files go along.
         self._cwds = {cwd for cwd in named if cwd and any(file.is_relative_to(cwd) for file in included)}
         folders = [*self._cwds, *(file.parent for file in code)]
         self._code_root = Path(os.path.commonpath(folders)) if folders else Path()
@@ -122,7 +100,7 @@ class Bundle:
 
     def _images(self, source: Source, files: list[Path], root: Path) -> Iterator[Path]:
         for file in filter(Path.is_file, files):
-            yield from images_to_carry(file, self._data.row_format(source), root, self._keep)
+            yield from images_to_carry(file, self._data.row_format(source), source.limit, root, self._keep)
 
     def _place(self, kind: str, path: Path) -> str:
         """The same at each launch, because a run does not resume with a model of another name."""

@@ -9,7 +9,7 @@ import io
 import zipfile
 from pathlib import Path
 
-from judgeloop.launch.user_code import files_at
+from judgeloop_common.files import files_at
 
 PACKAGES = (
     *("judgeloop", "judgeloop_client", "judgeloop_common"),

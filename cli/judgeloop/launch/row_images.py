@@ -4,15 +4,18 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.data import RowFormat
 
 
-def images_to_carry(file: Path, row_format: RowFormat, root: Path, keep: Sequence[Path]) -> Iterator[Path]:
+def images_to_carry(
+    file: Path, row_format: RowFormat, limit: int | None, root: Path, keep: Sequence[Path]
+) -> Iterator[Path]:
     """Rows are not rewritten, so an image moves with `root`, or must be in a folder that stays in place."""
-    for written, image in _named(file, row_format):
+    for written, image in _named(file, row_format, limit):
         if written.startswith(("/", "file://")):
             if any(map(image.is_relative_to, keep)):
                 continue
@@ -24,7 +27,7 @@ def images_to_carry(file: Path, row_format: RowFormat, root: Path, keep: Sequenc
         )
 
 
-def _named(file: Path, row_format: RowFormat) -> Iterator[tuple[str, Path]]:
+def _named(file: Path, row_format: RowFormat, limit: int | None) -> Iterator[tuple[str, Path]]:
     """What is wrong with a row is for `check` to say."""
     if not find_spec("pyarrow"):  # the base install reads no rows
         return
@@ -34,7 +37,8 @@ def _named(file: Path, row_format: RowFormat) -> Iterator[tuple[str, Path]]:
 
     builder = PromptBuilder(row_format)
     with suppress(InputError):
-        for _, record in read_records(str(file), file, builder.expected_columns):
+        for _, record in islice(read_records(str(file), file, builder.expected_columns), limit):
             for written in builder.build(record).images:
-                if isinstance(written, str):
-                    yield written, Path(os.path.normpath(locate(written, file.parent)))
+                with suppress(InputError):  # it may be on a volume that only the cluster has
+                    if isinstance(written, str):
+                        yield written, Path(os.path.normpath(locate(written, file.parent)))

@@ -20,7 +20,7 @@ from judgeloop_common.rpc import STARTING
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.catalog import narrowed
 from judgeloop_judge.judge import Judge
-from judgeloop_judge.preflight import image_problem, served_tasks, trial_call
+from judgeloop_judge.preflight import estimate_cost, image_problem, served_tasks, trial_call
 from judgeloop_trainer.run_folder.manifest import refuse_changes
 
 if TYPE_CHECKING:
@@ -77,12 +77,24 @@ async def try_tasks(
                 uses[second] = TaskUse(configs[second], use.train_rows, [], share)
         if not judge:
             served = {name: task.info for name, task in Judge(narrowed(recipe.judge, names)).tasks.items()}
+            _require_prices(recipe, names)
+        elif not recipe.judge.url and (replaced := recipe.judge.tasks.keys() & names):
+            report.warnings.append(
+                f"REWARD_URL is set, so that judge grades `{min(replaced)}` in its own way, whatever the "
+                "recipe says. Unset it for the recipe's own judge."
+            )
         refuse_changes(recipe, graders={name: served[name].grader_hash for name in names})
         for name, use in uses.items():
             rows = _trial_rows([(train, use.train_rows), *([(val, use.val_rows)] if val else [])])
             for line in await _try_task(recipe.judge, judge, name, use, rows) if rows else ():
                 report.add("Judge", f"{name}: {line}")
     return uses
+
+
+def _require_prices(recipe: Recipe, tasks: list[str]) -> None:
+    for task in tasks if recipe.train.max_cost else ():
+        if estimate_cost(recipe.judge, task, 1, 1) is None:
+            raise InputError(f"train.max_cost needs `prices` on the backend of the task `{task}`.")
 
 
 async def _try_task(
@@ -195,7 +207,7 @@ def _request(name: str, task: TaskConfig | None, row: "Row") -> pb.ScoreRequest:
     return pb.ScoreRequest(
         task=name,
         prompt=row.prompt,
-        images=[picture.read() for picture in row.images],
+        images=[image.read() for image in row.images],
         reference=row.reference,
         extra_json=json.dumps(row.extra),
         responses=[pb.Response(id="check", text=text) for text in texts],
@@ -204,10 +216,10 @@ def _request(name: str, task: TaskConfig | None, row: "Row") -> pb.ScoreRequest:
 
 
 def _outcome(verdict: pb.Verdict, seconds: float, what: str) -> str:
-    if verdict.outcome == pb.OUTCOME_FAILED:
+    if verdict.status == pb.VERDICT_STATUS_FAILED:
         kind = UnavailableError if verdict.failure == pb.FAILURE_UNAVAILABLE else InputError
         raise kind(f"The judge failed on {what}: {verdict.reason}")
-    if verdict.outcome == pb.OUTCOME_REJECTED:
+    if verdict.status == pb.VERDICT_STATUS_REJECTED:
         advice = "Shorten the row, or give the judge a longer context"
         raise InputError(
             f"The judge rejected {what} ({verdict.reason}), so real answers would get its floor score too. "

@@ -44,7 +44,7 @@ def describe_gpu_memory(recipe: Recipe, shape: Shape, longest_prompt: int) -> st
     activations = width * _activations(recipe, shape, longest_prompt)
     learner = _learner_weights(recipe, shape) + activations + _LOGIT_CHUNK_BYTES
     on_vllm = rollout.engine == "vllm"
-    parts = rollout.vllm.tensor_parallel if on_vllm else 1
+    parts = rollout.vllm.tensor_parts if on_vllm else 1
     served = width * shape.parameters - (0 if on_vllm else (width - _4_BIT_BYTES) * shape.in_4_bits)
     cache = width * _keys_and_values(recipe, shape, longest_prompt)
     return (

@@ -122,7 +122,7 @@ def _served_context(recipe: Recipe, model_context: int) -> int:
         return asyncio.run(_ask_rollout(recipe.rollout_addresses)) or model_context
     if rollout.engine != "vllm" or rollout.vllm.url:
         return model_context
-    served = serving.vllm_number(recipe, "max-model-len") or rollout.vllm.max_model_len
+    served = rollout.vllm.number("max-model-len") or rollout.vllm.max_model_len
     if served is None and recipe.data.max_prompt_tokens + rollout.max_new_tokens > model_context:
         raise InputError(
             f"data.max_prompt_tokens plus rollout.max_new_tokens is more than the model's context of "

@@ -1,6 +1,5 @@
 """Whether the engine can serve what the learner trains, and how far apart their logprobs will be."""
 
-import re
 from typing import Any
 
 from judgeloop.preflight.report import Report
@@ -13,28 +12,18 @@ _VLLM_MAX_RANK = 512
 _GAP_FLOAT32, _GAP_16_BITS, _GAP_UNQUANTISED = "under 0.0001", "about 0.04", "about 0.5"
 
 
-def vllm_flag(recipe: Recipe, name: str) -> str | None:
-    values = re.findall(rf"--{name}[ =](\S+)", " ".join(recipe.rollout.vllm.args).replace("_", "-"))
-    return values[-1] if values else None
-
-
-def vllm_number(recipe: Recipe, name: str) -> int | None:
-    value = vllm_flag(recipe, name)
-    return int(value) if value and value.isdecimal() else None
-
-
 def require_servable(recipe: Recipe, config: Any, rank: int | None) -> None:
     """`config` is the text decoder's, and `rank` the adapter's if there is one."""
     if recipe.rollout.engine != "vllm":
         return
-    if rank and rank > (limit := vllm_number(recipe, "max-lora-rank") or _VLLM_MAX_RANK):
+    if rank and rank > (limit := recipe.rollout.vllm.number("max-lora-rank") or _VLLM_MAX_RANK):
         raise InputError(
             f"The adapter has rank {rank}, and vLLM will serve {limit} at most (--max-lora-rank)."
         )
-    heads, parts = getattr(config, "num_attention_heads", 0), recipe.rollout.vllm.tensor_parallel
+    heads, parts = getattr(config, "num_attention_heads", 0), recipe.rollout.vllm.tensor_parts
     if heads % parts:
         raise InputError(f"rollout.vllm.tensor_parallel: {parts} does not divide the model's {heads} heads.")
-    if recipe.model.tuning == "full" and vllm_flag(recipe, "quantization"):
+    if recipe.model.tuning == "full" and recipe.rollout.vllm.flag("quantization"):
         raise InputError(
             "vLLM would have to quantise each new version of the weights. Remove --quantization."
         )
@@ -48,7 +37,7 @@ def require_servable(recipe: Recipe, config: Any, rank: int | None) -> None:
 
 def describe_gap(recipe: Recipe, has_experts: bool, report: Report) -> None:
     on_vllm, model = recipe.rollout.engine == "vllm", recipe.model
-    if on_vllm and (model.quantization or vllm_flag(recipe, "quantization")):
+    if on_vllm and (model.quantization or recipe.rollout.vllm.flag("quantization")):
         gap = f"{_GAP_UNQUANTISED} with 4 bits, since the learner and vLLM hold different weights"
         report.warnings.append("Samples are off-policy. Watch logprob_gap and clipped_share.")
     elif model.dtype == "float32" or (model.dtype, model.device, on_vllm) == ("auto", "cpu", False):

@@ -21,15 +21,15 @@ PRESETS: dict[str, dict[str, Any]] = {
 class OverlongShaping(Section):
     max_tokens: PositiveInt
     """The answer length at which the whole penalty applies (DAPO's l_max)."""
-    cache_tokens: PositiveInt
+    ramp_tokens: PositiveInt
     """The penalty rises from 0 over this many tokens before `max_tokens` (DAPO's l_cache)."""
     scale: PositiveFloat = 1
     """The whole penalty."""
 
     @model_validator(mode="after")
     def _ramp_fits(self) -> Self:
-        if self.cache_tokens > self.max_tokens:
-            raise ValueError("`cache_tokens` cannot exceed `max_tokens`.")
+        if self.ramp_tokens > self.max_tokens:
+            raise ValueError("`ramp_tokens` cannot exceed `max_tokens`.")
         return self
 
 

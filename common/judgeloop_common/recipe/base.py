@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-ANY_PORT_VARIABLE = "JUDGELOOP_ANY_PORT"
+ANY_PORT_VARIABLE = "_JUDGELOOP_ANY_PORT"
 """Set by a command for the services that it starts: a port that the recipe leaves out is any free one."""
 
 

@@ -80,7 +80,7 @@ class SlurmConfig(SlurmResources):
     """Tasks that get a judge job to themselves. A key that is left out is first taken from `judge`."""
     max_restarts: NonNegativeInt = 10
     """How often each job is submitted again, after its time limit or a failure."""
-    checkpoint_seconds: int = Field(300, ge=10, le=65535)
+    checkpoint_margin_seconds: int = Field(300, ge=10, le=65535)
     """How long before its time limit the trainer is told to save."""
     poll_seconds: PositiveInt = 60
     """How often each job asks Slurm about the others."""
@@ -100,21 +100,21 @@ class HfJobsConfig(Section):
     """How long the job may run, such as 45m or 1d12h."""
     scheduling_timeout: Duration = "30m"
     """How long the job may wait for its hardware, up to a day."""
-    checkpoint_seconds: PositiveInt = 300
+    checkpoint_margin_seconds: PositiveInt = 300
     """How long before `timeout` the run is told to save and upload."""
     image: Annotated[str, Field(min_length=1)] = "python:3.12"
     """A public image with `python3` (3.11.4 or later) and pip."""
     requirements: RecipePath | None = None
     """A pip requirements file, for what your Python files import."""
-    secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
+    secret_variables: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
     """Names of more environment variables to pass. Those of the judge, tracker and mirror go anyway."""
     namespace: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     """The organisation that pays, and owns the private dataset judgeloop-jobs. By default you."""
 
     @model_validator(mode="after")
     def _times_make_sense(self) -> Self:
-        if duration_seconds(self.timeout) <= self.checkpoint_seconds:
-            raise ValueError("`timeout` must be longer than `checkpoint_seconds`.")
+        if duration_seconds(self.timeout) <= self.checkpoint_margin_seconds:
+            raise ValueError("`timeout` must be longer than `checkpoint_margin_seconds`.")
         if duration_seconds(self.scheduling_timeout) > _UNIT_SECONDS["d"]:
             raise ValueError("`scheduling_timeout` can be 1d at most.")
         return self

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from judgeloop_common.images import DEFAULT_MAX_PIXELS, MAX_IMAGES
 from judgeloop_common.recipe.base import Section
@@ -27,7 +27,7 @@ class EpisodeConfig(Section):
     """An episode ends after the action with which its actions have taken this long."""
     max_output_chars: PositiveInt = 8000
     """A longer observation loses its middle."""
-    images_per_turn: NonNegativeInt = 1
+    images_per_turn: int = Field(1, ge=0, le=MAX_IMAGES)
     """A vision model is shown the last so many of the images that one turn's actions return."""
     max_image_pixels: PositiveInt = DEFAULT_MAX_PIXELS
     """A larger image in an observation is scaled down to this."""

@@ -33,7 +33,7 @@ class HarborConfig(EpisodeConfig):
     """Processes and threads in a sandbox."""
     reward_name: str = "reward"
     """Which number is the reward, if reward.json has several."""
-    partial_credit: Annotated[float, Field(ge=0, le=1)] = 0
+    partial_credit_weight: Annotated[float, Field(ge=0, le=1)] = 0
     """In place of a reward of 0, give this much times the share of the tests that passed."""
     file: RecipePath | None = None
     """With `sandbox: python`, the file that has your class."""

@@ -22,7 +22,7 @@ class KubernetesConfig(Section):
     """Volume claims with data or models, and where every pod mounts them, such as {datasets: /data}."""
     judges: list[str] = []
     """Tasks that get a judge Deployment to themselves."""
-    secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
+    secret_variables: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
     """Names of more environment variables to pass. Those of the judge, tracker and mirror go anyway."""
     service_monitor: bool = False
     """Have the Prometheus Operator scrape the run."""

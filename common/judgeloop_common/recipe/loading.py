@@ -68,15 +68,23 @@ def _parse_override(override: str) -> dict[str, Any]:
     return nested
 
 
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key. One that changes its `kind` or `grader` shares no keys with the old."""
-    tags = {"kind": base.get("kind", "openai"), "grader": base.get("grader")}
-    if any(before and changes.get(tag, before) != before for tag, before in tags.items()):
+def _merge(base: dict[str, Any], changes: dict[str, Any], path: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Mappings merge key by key. A backend, grader or environment of another kind shares no keys."""
+    match path:
+        case ("judge", *_, "tasks" | "parts", _):
+            tag, before = "grader", base.get("grader")
+        case ("judge", *_, "backend"):
+            tag, before = "kind", base.get("kind", "openai")
+        case ("environments", _):
+            tag, before = "kind", base.get("kind")
+        case _:
+            tag, before = "", None
+    if before and changes.get(tag, before) != before:
         return changes
     merged = dict(base)
     for key, value in changes.items():
         both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both_mappings else value
+        merged[key] = _merge(base[key], value, (*path, key)) if both_mappings else value
     return merged
 
 

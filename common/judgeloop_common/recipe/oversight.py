@@ -12,7 +12,7 @@ AlarmKind = Literal["divergence", "length", "repetition", "entropy", "flat"]
 class OversightConfig(Section):
     second_judge_share: Share = 0.05
     """The share of a task's samples that the judge's task NAME@second scores too, if there is one."""
-    window: PositiveInt = 5
+    window_steps: PositiveInt = 5
     """Alarms compare the mean of the last so many steps with that of the first so many."""
     mute: list[AlarmKind] = []
     """Alarms that are never raised, such as `length` where longer answers are the aim."""

@@ -36,7 +36,7 @@ class RolloutConfig(Listener):
     """Takes the place of `stall_seconds` while the engine reads full weights."""
     max_restarts: NonNegativeInt = 3
     """How often vLLM is restarted without a sample in between, before the service gives up."""
-    lora_dir: RecipePath | None = None
+    allow_adapters_from: RecipePath | None = None
     """The folder from which /v1/load_lora_adapter may load. Without it that route is closed."""
     adapter_dir: RecipePath | None = None
     """Where adapters are written for the engine. By default a temporary folder."""

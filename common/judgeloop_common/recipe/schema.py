@@ -19,7 +19,7 @@ from judgeloop_common.recipe.oversight import OversightConfig
 from judgeloop_common.recipe.rollout import RolloutConfig
 from judgeloop_common.recipe.tracking import TrackingConfig
 from judgeloop_common.recipe.train import TrainConfig
-from judgeloop_common.routing import resolve_task
+from judgeloop_common.routing import matching_tasks, resolve_task
 
 
 def _mirror_url(url: str) -> str:
@@ -59,7 +59,7 @@ class JudgeRecipe(Section):
     """Where metrics go besides metrics.jsonl and Prometheus."""
     trainer: Listener = Listener()
     """Where the trainer serves status, control and metrics."""
-    include: list[RecipePath] = []
+    launch_files: list[RecipePath] = []
     """Files and folders that `launch` carries along with your Python files, such as a word list."""
     slurm: SlurmConfig = SlurmConfig()
     """The jobs of `launch slurm`."""
@@ -80,7 +80,7 @@ class JudgeRecipe(Section):
     def environment_for(self, task: str | None) -> str | None:
         """The environment of rows that name this task, if they have one."""
         names = {*self.environments, *self.judge.tasks}
-        if not self.environments or (task and not task.startswith(tuple(names))):
+        if not self.environments or (task and not matching_tasks(task, names)):
             return None
         name = resolve_task(task, names)
         return name if name in self.environments else None
@@ -91,6 +91,12 @@ class JudgeRecipe(Section):
         return {
             name or task for task, name in found.items() if not name or self.environments[name].judge_weight
         }
+
+    @model_validator(mode="after")
+    def _each_rank_picks_its_gpu(self) -> Self:
+        if self.model and ":" in self.model.device and self.train.ranks > 1:
+            raise ValueError("with several ranks, `model.device` takes no index. Set CUDA_VISIBLE_DEVICES.")
+        return self
 
     @model_validator(mode="after")
     def _episodes_can_run(self) -> Self:

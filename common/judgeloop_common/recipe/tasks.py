@@ -117,7 +117,8 @@ class PythonTask(GraderConfig):
     file: RecipePath
     """The Python file."""
     function: str = "score"
-    """It gets those of prompt, response, reference, extra, tokens and truncated that it names."""
+    """It gets those of prompt, response, reference, extra, tokens, truncated, images and response_images
+    that it names."""
     timeout_seconds: PositiveFloat = 30
     """A call that takes longer is killed, and fails."""
     workers: PositiveInt = 4

@@ -48,8 +48,8 @@ class TrainConfig(Section):
     """The token budget of one rank's forward and backward pass. A sample that exceeds it runs alone."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: slower, in far less memory."""
-    gpu_memory_share: Share = 1
-    """How much of its GPU the learner may take. `run` lowers the default when the GPU is shared."""
+    gpu_memory_share: Share | None = None
+    """How much of its GPU the learner may take. By default all, or under `run` its part of a shared one."""
 
     save_every: PositiveInt | None = None
     """Save a checkpoint every so many steps."""

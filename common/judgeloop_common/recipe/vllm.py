@@ -1,8 +1,22 @@
 """Settings of a vLLM server that a service starts."""
 
+import re
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from judgeloop_common.recipe.base import Section, Share
+
+USABLE_GPU_SHARE = 0.9
+"""The rest is for each process's CUDA context."""
+GPU_SHARE_VARIABLE = "_JUDGELOOP_GPU_SHARE"
+"""How `run` tells the judge what its servers may take of a shared GPU."""
+
+_SHORT_FLAGS = {
+    "tensor-parallel-size": "tp",
+    "pipeline-parallel-size": "pp",
+    "data-parallel-size": "dp",
+    "quantization": "q",
+}
 
 
 class VllmLaunch(Section):
@@ -16,7 +30,27 @@ class VllmLaunch(Section):
     """The context length to serve. For rollout the default is the longest prompt plus the longest answer."""
     tensor_parallel: PositiveInt = 1
     """How many GPUs of one machine the model is split over."""
-    gpu_memory_share: Share = 0.9
-    """How much of each GPU vLLM takes. `run` lowers the default when the GPU is shared."""
+    gpu_memory_share: Share | None = None
+    """How much of each GPU vLLM takes. By default 0.9, or under `run` its part of a GPU that is shared."""
     start_timeout_seconds: PositiveFloat = 1800
     """How long the server may take to download, load and answer."""
+
+    def flag(self, name: str) -> str | None:
+        """The value that `args` gives --NAME, in any of vLLM's spellings."""
+        spellings = f"--{name.replace('-', '[-_]')}|-{_SHORT_FLAGS.get(name, name)}"
+        values = re.findall(rf"(?:^| )(?:{spellings})[ =](\S+)", " ".join(self.args))
+        return values[-1] if values else None
+
+    def number(self, name: str) -> int | None:
+        value = self.flag(name)
+        return int(value) if value and value.isdecimal() else None
+
+    @property
+    def tensor_parts(self) -> int:
+        """`args` wins over `tensor_parallel`."""
+        return self.number("tensor-parallel-size") or self.tensor_parallel
+
+    @property
+    def workers(self) -> int:
+        pipeline, data = (self.number(f"{kind}-parallel-size") or 1 for kind in ("pipeline", "data"))
+        return self.tensor_parts * pipeline * data

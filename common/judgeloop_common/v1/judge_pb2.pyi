@@ -19,28 +19,28 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class _Outcome:
+class _VerdictStatus:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
 
-class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.ValueType], _builtins.type):
+class _VerdictStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_VerdictStatus.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
-    OUTCOME_UNSPECIFIED: _Outcome.ValueType  # 0
-    OUTCOME_SCORED: _Outcome.ValueType  # 1
-    OUTCOME_REJECTED: _Outcome.ValueType  # 2
+    VERDICT_STATUS_UNSPECIFIED: _VerdictStatus.ValueType  # 0
+    VERDICT_STATUS_SCORED: _VerdictStatus.ValueType  # 1
+    VERDICT_STATUS_REJECTED: _VerdictStatus.ValueType  # 2
     """The sample's own fault, such as a content filter. The score is the task's floor."""
-    OUTCOME_FAILED: _Outcome.ValueType  # 3
+    VERDICT_STATUS_FAILED: _VerdictStatus.ValueType  # 3
     """There is no score."""
 
-class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper): ...
+class VerdictStatus(_VerdictStatus, metaclass=_VerdictStatusEnumTypeWrapper): ...
 
-OUTCOME_UNSPECIFIED: Outcome.ValueType  # 0
-OUTCOME_SCORED: Outcome.ValueType  # 1
-OUTCOME_REJECTED: Outcome.ValueType  # 2
+VERDICT_STATUS_UNSPECIFIED: VerdictStatus.ValueType  # 0
+VERDICT_STATUS_SCORED: VerdictStatus.ValueType  # 1
+VERDICT_STATUS_REJECTED: VerdictStatus.ValueType  # 2
 """The sample's own fault, such as a content filter. The score is the task's floor."""
-OUTCOME_FAILED: Outcome.ValueType  # 3
+VERDICT_STATUS_FAILED: VerdictStatus.ValueType  # 3
 """There is no score."""
-Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+Global___VerdictStatus: _TypeAlias = VerdictStatus  # noqa: Y015
 
 class _Failure:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -273,16 +273,16 @@ class Verdict(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    OUTCOME_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
     COMPONENTS_FIELD_NUMBER: _builtins.int
     RATIONALE_JSON_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
-    outcome: Global___Outcome.ValueType
+    status: Global___VerdictStatus.ValueType
     score: _builtins.float
-    """Absent when the outcome is FAILED."""
+    """Absent when the status is FAILED."""
     rationale_json: _builtins.str
     """The judge's reasoning as JSON. Empty means null."""
     reason: _builtins.str
@@ -295,7 +295,7 @@ class Verdict(_message.Message):
     def __init__(
         self,
         *,
-        outcome: Global___Outcome.ValueType = ...,
+        status: Global___VerdictStatus.ValueType = ...,
         score: _builtins.float | None = ...,
         components: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         rationale_json: _builtins.str = ...,
@@ -305,7 +305,7 @@ class Verdict(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "score", b"score", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "components", b"components", "failure", b"failure", "outcome", b"outcome", "rationale_json", b"rationale_json", "reason", b"reason", "score", b"score", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "components", b"components", "failure", b"failure", "rationale_json", b"rationale_json", "reason", b"reason", "score", b"score", "status", b"status", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__score: _TypeAlias = _typing.Literal["score"]  # noqa: Y015
     _WhichOneofArgType__score: _TypeAlias = _typing.Literal["_score", b"_score"]  # noqa: Y015

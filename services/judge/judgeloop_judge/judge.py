@@ -27,8 +27,8 @@ QUEUE_FULL = "The judge's queue is full (judge.max_queue). Ask again shortly."
 _LOG_SECONDS = 10
 
 
-def outcome_name(verdict: pb.Verdict) -> str:
-    return pb.Outcome.Name(verdict.outcome).removeprefix("OUTCOME_").lower()
+def status_name(verdict: pb.Verdict) -> str:
+    return pb.VerdictStatus.Name(verdict.status).removeprefix("VERDICT_STATUS_").lower()
 
 
 class Judge:
@@ -44,8 +44,8 @@ class Judge:
         self._logged: dict[object, float] = {}
         self._metrics.samples.set_function(lambda: self._held)
         for name in self.tasks:
-            for outcome in ("scored", "rejected", "failed"):
-                self._metrics.verdicts.labels(name, outcome)
+            for status in ("scored", "rejected", "failed"):
+                self._metrics.verdicts.labels(name, status)
 
     def task(self, name: str | None) -> Task:
         return self.tasks[resolve_task(name, self.tasks)]
@@ -90,7 +90,7 @@ class Judge:
         try:
             verdict = await _scored(task, case)
         except Rejected as rejection:
-            verdict = pb.Verdict(outcome=pb.OUTCOME_REJECTED, score=floor, reason=str(rejection))
+            verdict = pb.Verdict(status=pb.VERDICT_STATUS_REJECTED, score=floor, reason=str(rejection))
         except Failed as failure:
             verdict = _failed(failure)
         except InputError:
@@ -103,17 +103,15 @@ class Judge:
         return self._record(task, case, verdict)
 
     def _record(self, task: Task, case: Case, verdict: pb.Verdict) -> pb.Verdict:
-        name, outcome = task.info.name, outcome_name(verdict)
-        self._metrics.verdicts.labels(name, outcome).inc()
-        trace(
-            case.response.id, "judged", outcome=outcome, score=verdict.score if outcome != "failed" else None
-        )
-        kind, now = (name, outcome, verdict.failure), time.monotonic()
+        name, status = task.info.name, status_name(verdict)
+        self._metrics.verdicts.labels(name, status).inc()
+        trace(case.response.id, "judged", status=status, score=verdict.score if status != "failed" else None)
+        kind, now = (name, status, verdict.failure), time.monotonic()
         # An outage fails thousands of samples alike.
-        if outcome != "scored" and now > self._logged.get(kind, -math.inf) + _LOG_SECONDS:
+        if status != "scored" and now > self._logged.get(kind, -math.inf) + _LOG_SECONDS:
             self._logged[kind] = now
             sample = f" {case.response.id[:100]!r}" if case.response.id else ""
-            log.warning("Sample%s of `%s` %s: %s", sample, name, outcome, verdict.reason)
+            log.warning("Sample%s of `%s` %s: %s", sample, name, status, verdict.reason)
         return verdict
 
 
@@ -132,7 +130,7 @@ async def _scored(task: Task, case: Case) -> pb.Verdict:
         raise Failed(pb.FAILURE_NO_VERDICT, "The grader's score is not a finite number.")
     rationale = "" if grade.rationale is None else json.dumps(grade.rationale, ensure_ascii=False)
     return pb.Verdict(
-        outcome=pb.OUTCOME_SCORED,
+        status=pb.VERDICT_STATUS_SCORED,
         score=grade.score,
         components=grade.components,
         rationale_json=rationale.encode(errors="replace").decode(),
@@ -141,4 +139,4 @@ async def _scored(task: Task, case: Case) -> pb.Verdict:
 
 def _failed(failure: Failed) -> pb.Verdict:
     reason = str(failure).encode(errors="replace").decode()
-    return pb.Verdict(outcome=pb.OUTCOME_FAILED, failure=failure.failure, reason=reason)
+    return pb.Verdict(status=pb.VERDICT_STATUS_FAILED, failure=failure.failure, reason=reason)

@@ -18,7 +18,7 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        self.verdicts = counter("verdicts", "Verdicts given", ["task", "outcome"])
+        self.verdicts = counter("verdicts", "Verdicts given", ["task", "status"])
         self.samples = gauge("samples_held", "Samples that await their verdict")
         self.reused = counter("reused", "Calls saved by the cache or by merging", ["task", "source"])
         self.tokens = counter("tokens", "Tokens used; cached ones are part of input", ["task", "kind"])
@@ -28,5 +28,5 @@ class Metrics:
         self.queue_depth = gauge("queue_depth", "Calls that wait for their turn", ["backend"])
         self.in_flight = gauge("in_flight", "Calls that a model is working on", ["endpoint"])
         self.concurrency = gauge("concurrency_limit", "The cap on calls in flight, as adapted", ["endpoint"])
-        self.rate = gauge("rate_limit", "The cap on calls a second, as adapted", ["endpoint"])
+        self.rate = gauge("rate_limit_per_second", "The cap on calls a second, as adapted", ["endpoint"])
         self.circuit_open = gauge("circuit_open", "1 while an endpoint gets only probes", ["endpoint"])

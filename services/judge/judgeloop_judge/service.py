@@ -7,10 +7,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-import grpc
-
-from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.judge import JudgeConfig
+from judgeloop_common.rpc import errors_as_status
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_common.v1 import judge_pb2_grpc
@@ -31,11 +29,8 @@ class _Servicer(judge_pb2_grpc.JudgeServiceServicer):
         return pb.ListTasksResponse(tasks=[task.info for task in self._judge.tasks.values()])
 
     async def Score(self, request: pb.ScoreRequest, context: Any) -> pb.ScoreResponse:
-        try:
+        async with errors_as_status(context):
             return pb.ScoreResponse(verdicts=await self._judge.score(request))
-        except InputError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-            raise
 
 
 async def serve(config: JudgeConfig, announce: Path | None = None) -> None:

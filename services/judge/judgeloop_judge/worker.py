@@ -4,6 +4,7 @@ It imports only the standard library, and ends when its input does.
 """
 
 import asyncio
+import base64
 import importlib.util
 import inspect
 import json
@@ -31,7 +32,10 @@ def load(file: Path, name: str) -> Callable[[dict[str, Any]], Any]:
     runner = asyncio.Runner()
 
     def call(arguments: dict[str, Any]) -> Any:
-        result = function(**{k: v for k, v in arguments.items() if takes_any or k in parameters})
+        named = {key: value for key, value in arguments.items() if takes_any or key in parameters}
+        for key in named.keys() & {"images", "response_images"}:
+            named[key] = [base64.b64decode(image) for image in named[key]]
+        result = function(**named)
         return runner.run(result) if inspect.iscoroutine(result) else result
 
     return call
@@ -44,7 +48,8 @@ def main(file: str, name: str, timeout: str) -> None:
     os.dup2(2, 1)
 
     def report(error: Exception) -> None:
-        print(json.dumps({"error": f"{type(error).__name__}: {error}"}), file=replies)
+        outage = isinstance(error, ConnectionError | TimeoutError)
+        print(json.dumps({"error": f"{type(error).__name__}: {error}", "outage": outage}), file=replies)
 
     try:
         function = load(Path(file), name)

@@ -22,6 +22,10 @@ class WorkerError(Exception):
     """The function raised, or its process died."""
 
 
+class WorkerOutage(WorkerError):
+    """The function raised `ConnectionError` or `TimeoutError`, which says nothing about its arguments."""
+
+
 class Workers:
     """Up to `count` processes, started as they are needed."""
 
@@ -55,7 +59,7 @@ class Workers:
             reply = await _receive(process, self._timeout)
             self._idle.append(process)
         if "error" in reply:
-            raise WorkerError(reply["error"])
+            raise (WorkerOutage if reply["outage"] else WorkerError)(reply["error"])
         return reply["result"]
 
     async def _start(self) -> asyncio.subprocess.Process:

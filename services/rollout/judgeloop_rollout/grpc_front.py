@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.images import MAX_IMAGE_BYTES, MAX_IMAGES, image_format
+from judgeloop_common.images import MAX_CONTEXT_IMAGES, MAX_IMAGE_BYTES, image_format
 from judgeloop_common.logs import trace
 from judgeloop_common.recipe import RolloutRecipe
 from judgeloop_common.rpc import errors_as_status
@@ -18,8 +18,6 @@ from judgeloop_rollout.admission import MAX_GROUP_SIZE
 from judgeloop_rollout.engines import GroupRequest
 from judgeloop_rollout.policies import Policies
 from judgeloop_rollout.workload import Workload
-
-_MAX_CONTEXT_IMAGES = 2 * MAX_IMAGES  # those of the prompt, and those that tools have returned
 
 
 class RolloutFront(RolloutServiceServicer):
@@ -89,8 +87,8 @@ def _checked(request: pb.GenerateRequest, context_length: int) -> GroupRequest:
         request.temperature == 0 or 0.01 <= request.temperature < math.inf
     ):  # vLLM would raise it silently
         raise InputError("temperature must be 0, or at least 0.01.")
-    if len(request.images) > _MAX_CONTEXT_IMAGES:
-        raise InputError(f"A prompt may have {_MAX_CONTEXT_IMAGES} images, not {len(request.images)}.")
+    if len(request.images) > MAX_CONTEXT_IMAGES:
+        raise InputError(f"A prompt may have {MAX_CONTEXT_IMAGES} images, not {len(request.images)}.")
     images = list(request.images)
     for number, image in enumerate(images, 1):
         if len(image) > MAX_IMAGE_BYTES or not image_format(image):

@@ -73,7 +73,7 @@ class OpenAiFront:
         return _Relay(self._generate("chat/completions", body), self._patience)
 
     async def load_lora_adapter(self, body: Body) -> Response:
-        """Serve the PEFT adapter at `lora_path`, inside rollout.lora_dir, as the model `lora_name`."""
+        """Serve the PEFT adapter at `lora_path`, inside rollout.allow_adapters_from, as `lora_name`."""
         name, folder = _text(body, "lora_name"), _text(body, "lora_path")
         if name in self._models():
             raise InputError(f"There already is a model `{name}`.")
@@ -122,10 +122,10 @@ class OpenAiFront:
         return self._policies
 
     def _allowed_file(self, folder: str, name: str) -> Path:
-        allowed = self._recipe.rollout.lora_dir
+        allowed = self._recipe.rollout.allow_adapters_from
         if allowed is None:
             raise InputError(
-                "This service loads no adapters by path. Set rollout.lora_dir to allow a folder."
+                "This service loads no adapters by path. Set rollout.allow_adapters_from to allow a folder."
             )
         try:
             path = (allowed / folder / name).resolve()
@@ -133,7 +133,9 @@ class OpenAiFront:
                 return path
         except (OSError, ValueError, RuntimeError):
             pass
-        raise InputError(f"`lora_path` must be a folder inside rollout.lora_dir that holds {name}.")
+        raise InputError(
+            f"`lora_path` must be a folder inside rollout.allow_adapters_from that holds {name}."
+        )
 
 
 class _Relay(Response):

@@ -40,7 +40,7 @@ def advantages(groups: Sequence[Rewards], config: AlgorithmConfig) -> list[list[
 def shaped(reward: float | None, length: int, shaping: OverlongShaping | None) -> float | None:
     if reward is None or shaping is None:
         return reward
-    excess = (length - (shaping.max_tokens - shaping.cache_tokens)) / shaping.cache_tokens
+    excess = (length - (shaping.max_tokens - shaping.ramp_tokens)) / shaping.ramp_tokens
     return reward - shaping.scale * min(max(excess, 0), 1)
 
 

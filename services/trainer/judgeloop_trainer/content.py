@@ -31,6 +31,6 @@ def edited(content: Content, edit: Callable[[str], str]) -> Content:
     return [part if part == IMAGE else part | {"text": edit(part["text"])} for part in content]
 
 
-def as_text(content: Content, labels: Iterator[str]) -> str:
+def labelled_text(content: Content, labels: Iterator[str]) -> str:
     """With the next of the `labels` in each image's place."""
     return "".join(next(labels) if part == IMAGE else part["text"] for part in parts(content))

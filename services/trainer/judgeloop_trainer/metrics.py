@@ -44,9 +44,7 @@ class TrainerCollector(Collector):
         progress, steps = self._progress, self._progress.folder.steps
         yield from progress.ledger.collect()
         yield GaugeMetricFamily(f"{_PREFIX}_step", "The last committed step.", progress.step)
-        yield GaugeMetricFamily(
-            f"{_PREFIX}_planned_steps", "The steps of the whole run.", progress.total_steps
-        )
+        yield GaugeMetricFamily(f"{_PREFIX}_total_steps", "The steps of the whole run.", progress.total_steps)
         yield CounterMetricFamily(f"{_PREFIX}_judge_cost", "What the judge has cost.", progress.budget.spent)
         yield from self._warnings()
         queued = GaugeMetricFamily(f"{_PREFIX}_queued_samples", "Samples in each stage.", labels=["stage"])

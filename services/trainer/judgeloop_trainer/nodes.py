@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from judgeloop_common.auth import TOKEN_VARIABLE, environment_token
 from judgeloop_common.errors import InputError
-from judgeloop_common.files import write_atomically
+from judgeloop_common.files import require_known_format, write_atomically
 from judgeloop_common.processes import child_process
 from judgeloop_common.recipe import Recipe
 from judgeloop_trainer.learner.link import KEY_VARIABLE, Hello, Link, dial, own_address
@@ -74,6 +74,7 @@ def _find_trainer(run_dir: Path, key: str) -> tuple[Link, str, int] | None:
         invitation = json.loads((run_dir / _INVITATION).read_text())
     except (OSError, ValueError):
         return None
+    require_known_format(invitation, _FORMAT_VERSION, run_dir / _INVITATION)
     for host in invitation["hosts"]:
         try:
             return dial(host, invitation["port"], key, Hello(None)), host, invitation["port"]

@@ -8,9 +8,10 @@ from typing import Self
 
 import numpy as np
 
+from judgeloop_common.files import write_atomically
 from judgeloop_common.images import image_format
 from judgeloop_trainer.learner.messages import Tokens
-from judgeloop_trainer.run_folder.image_files import read_image
+from judgeloop_trainer.run_folder.image_files import image_path, read_image
 
 _MARKS = 2**31 - 1
 
@@ -44,6 +45,14 @@ class Picture:
 
 def read_pictures(pictures: Iterable[Picture]) -> list[bytes]:
     return [picture.read() for picture in pictures]
+
+
+def store_pictures(pictures: Iterable[Picture], folder: Path) -> None:
+    """Each is on disk before it has its name, so that a crash leaves no line that names half an image."""
+    for picture in pictures:
+        if not (path := image_path(folder, picture.name)).exists():
+            folder.mkdir(exist_ok=True)
+            write_atomically(path, picture.read())
 
 
 class Album:

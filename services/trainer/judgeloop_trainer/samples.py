@@ -36,7 +36,7 @@ class Verdict:
 
     @classmethod
     def from_proto(cls, verdict: judge_pb2.Verdict, *, mask_rejected: bool) -> Self:
-        status = judge_pb2.Outcome.Name(verdict.outcome).removeprefix("OUTCOME_").lower()
+        status = judge_pb2.VerdictStatus.Name(verdict.status).removeprefix("VERDICT_STATUS_").lower()
         counts = status == "scored" or (status == "rejected" and not mask_rejected)
         return cls(
             status=status,

@@ -21,7 +21,7 @@ def job_bundle(recipe: Recipe) -> Bundle:
     bundle = Bundle(recipe, inputs=True)
     bundle.settings |= {"run_dir": f"runs/{recipe.run_dir.name}", "discovery": None}
     bundle.settings["judge"]["cache"] = None
-    bundle.settings["rollout"] |= {"lora_dir": None, "adapter_dir": None}
+    bundle.settings["rollout"] |= {"allow_adapters_from": None, "adapter_dir": None}
     for service in ("judge", "rollout", "trainer"):
         bundle.settings[service] |= {"host": "127.0.0.1", "tls": None}
     sizes = {file: file.stat().st_size for file in bundle.files.values()}

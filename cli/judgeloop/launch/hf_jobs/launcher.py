@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import yaml
 from huggingface_hub import HfApi, get_token, hf_hub_url
 
-from judgeloop.launch.bundle import cuda_overrides, detached, run_name
+from judgeloop.launch.elsewhere import cuda_overrides, detached, loopback_hosts, run_name
 from judgeloop.launch.hf_jobs import bootstrap
 from judgeloop.launch.hf_jobs.archive import job_bundle, write_archive
 from judgeloop.launch.hf_jobs.requirements import extras, user_requirements
@@ -23,13 +22,10 @@ from judgeloop.preflight import Report, check_recipe
 from judgeloop.preflight.machine import vllm_launches
 from judgeloop.preflight.mirror import describe_mirror
 from judgeloop.preflight.report import size
-from judgeloop_common.auth import is_loopback
 from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, summarize
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.recipe.clusters import duration_seconds
 from judgeloop_common.recipe.data import HUB_PREFIX
-from judgeloop_judge.backends.urls import endpoint_url, endpoints
 from judgeloop_trainer.run_folder.mirror import Mirror
 
 _DATASET = "judgeloop-jobs"
@@ -49,7 +45,10 @@ def launch(recipe: Recipe, *, dry_run: bool) -> None:
         recipe = recipe.model_copy(update={"mirror": recipe.mirror or f"{HUB_PREFIX}{repo}/runs/{name}"})
         hardware, has_gpu = _describe_hardware(api, recipe)
         _require_free_and_private(api, recipe, owner, repo)
-    bundle, named = job_bundle(recipe), named_variables("hf_jobs.secrets", recipe.hf_jobs.secrets)
+    bundle, named = (
+        job_bundle(recipe),
+        named_variables("hf_jobs.secret_variables", recipe.hf_jobs.secret_variables),
+    )
     secrets = needed_variables(recipe) | named | {"HF_TOKEN": token}
     with tempfile.TemporaryDirectory() as folder:
         report, archive = _check(recipe, Path(folder)), Path(folder, "job.tar.gz")
@@ -76,7 +75,7 @@ def _job(recipe: Recipe, owner: str, url: str, sha256: str) -> dict[str, Any]:
     config = recipe.hf_jobs
     timeout = duration_seconds(config.timeout)
     wheel = f"./{wheel_name()}[{','.join(extras(recipe))}]"
-    arguments = [url, sha256, wheel, str(timeout - config.checkpoint_seconds)]
+    arguments = [url, sha256, wheel, str(timeout - config.checkpoint_margin_seconds)]
     return {
         "name": run_name(recipe),
         "namespace": owner,
@@ -128,17 +127,9 @@ def _check(recipe: Recipe, empty: Path) -> Report:
     for name, environment in recipe.environments.items():
         if environment.kind != "python":
             report.warnings.append(f"The job has no server or sandbox of this machine for `{name}`.")
-    for host in _local_addresses(recipe):
+    for host in loopback_hosts(recipe):
         report.warnings.append(f"The recipe calls {host}, which in the job is the job's own machine.")
     return report
-
-
-def _local_addresses(recipe: Recipe) -> list[str]:
-    backends = [] if recipe.judge_addresses else recipe.judge.backends
-    urls = [endpoint_url(e) for b in backends if isinstance(b, OpenAIBackend) for e in endpoints(b)]
-    urls += [*recipe.judge_addresses, *recipe.rollout_addresses, recipe.rollout.vllm.url]
-    hosts = {urlsplit(url if "://" in url else f"//{url}").hostname or "" for url in urls if url}
-    return sorted(filter(is_loopback, hosts))
 
 
 @contextmanager

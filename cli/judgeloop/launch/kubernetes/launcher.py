@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from judgeloop.launch.bundle import detached
+from judgeloop.launch.elsewhere import detached, loopback_hosts
 from judgeloop.launch.kubernetes.kubectl import Kubectl, Object
 from judgeloop.launch.kubernetes.objects import SHARED, Run, component
 from judgeloop.preflight import check_recipe
@@ -23,6 +23,8 @@ def launch(recipe: Recipe, *, check: bool, dry_run: bool) -> None:
     run = Run(recipe, kubectl.kustomize(recipe.kubernetes.overlay or base))
     if check:
         _check(recipe)
+    for host in loopback_hosts(recipe):
+        print(f"note: The recipe calls {host}, which in a pod is the pod itself.", file=sys.stderr)
     if dry_run:
         print(_describe(run), end="")
         return

@@ -6,7 +6,7 @@ import math
 
 import yaml
 
-from judgeloop.launch.bundle import run_name
+from judgeloop.launch.elsewhere import run_name
 from judgeloop.launch.kubernetes import project
 from judgeloop.launch.kubernetes.kubectl import Object
 from judgeloop.launch.kubernetes.workloads import Workload, workloads

@@ -8,7 +8,7 @@ from judgeloop.launch.variables import named_variables, needed_variables
 from judgeloop_common.auth import TOKEN_VARIABLE, environment_token
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
-from judgeloop_common.serving import DEFAULT_HTTP_PORTS
+from judgeloop_common.serving import DEFAULT_HTTP_PORTS, GRPC_PORT_OFFSET
 
 _CONFIG_MAP_BYTES = 2**20
 _OF_THE_TRAINER_ALONE = ("AWS_", "FSSPEC_", "WANDB_")
@@ -19,15 +19,18 @@ def project_files(recipe: Recipe, hosts: dict[str, str]) -> dict[str, bytes]:
     bundle = Bundle(recipe, inputs=True, keep=list(recipe.kubernetes.claims.values()))
     settings = bundle.settings
     settings |= {"run_dir": "/runs/run", "discovery": None}
+    for section in (settings["model"], settings["judge"]["backend"]):
+        if section.get("device") == "auto":  # its pod has a GPU, and must not quietly do without
+            section["device"] = "cuda"
     for service, host in hosts.items():
         if settings[service]["tls"]:
             raise InputError(
                 f"{service}.tls cannot be used on Kubernetes. Leave it to a mesh or the network."
             )
         port = DEFAULT_HTTP_PORTS[service]
-        settings[service] |= {"host": "0.0.0.0", "http_port": port, "grpc_port": port + 1000}
+        settings[service] |= {"host": "0.0.0.0", "http_port": port, "grpc_port": port + GRPC_PORT_OFFSET}
         if service != "trainer":
-            settings[service]["url"] = f"{host}:{port + 1000}"
+            settings[service]["url"] = f"{host}:{port + GRPC_PORT_OFFSET}"
     if recipe.judge.cache:
         settings["judge"]["cache"] = "/cache/verdicts.sqlite"
 
@@ -46,7 +49,7 @@ def variables(recipe: Recipe) -> dict[str, dict[str, str]]:
     """For each service. A provider's key goes only to the service that calls it."""
     common = {TOKEN_VARIABLE: environment_token() or secrets.token_hex(32)}
     common |= {name: os.environ[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if os.environ.get(name)}
-    common |= named_variables("kubernetes.secrets", recipe.kubernetes.secrets)
+    common |= named_variables("kubernetes.secret_variables", recipe.kubernetes.secret_variables)
     given = {service: dict(common) for service in (*DEFAULT_HTTP_PORTS, "learner")}
     judge_elsewhere = recipe.model_copy(
         update={"judge": recipe.judge.model_copy(update={"url": "elsewhere"})}

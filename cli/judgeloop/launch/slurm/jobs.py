@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from judgeloop.launch.bundle import cuda_overrides
+from judgeloop.launch.elsewhere import cuda_overrides
 from judgeloop.needs import (
     Need,
     judge_need,
@@ -51,10 +51,10 @@ def plan_jobs(recipe: Recipe) -> list[Job]:
     slurm = recipe.slurm
     jobs = [_whole_run(recipe)] if slurm.one_allocation else _services(recipe)
     limit = jobs[-1].resources.time
-    if limit and duration_seconds(limit) <= slurm.checkpoint_seconds + _SIGNAL_SLACK_SECONDS:
+    if limit and duration_seconds(limit) <= slurm.checkpoint_margin_seconds + _SIGNAL_SLACK_SECONDS:
         raise InputError(
             f"With a time of {limit} the trainer would be told to save as soon as it starts. "
-            "Raise slurm.time, or lower slurm.checkpoint_seconds."
+            "Raise slurm.time, or lower slurm.checkpoint_margin_seconds."
         )
     on_cuda = cuda_overrides(recipe)
     return [replace(job, command=[*job.command, *on_cuda]) if job.gpus else job for job in jobs]

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from judgeloop.launch.bundle import run_name
+from judgeloop.launch.elsewhere import run_name
 from judgeloop.launch.slurm.controller import Controller
 from judgeloop.launch.slurm.jobs import TRAINER, plan_jobs
 from judgeloop.launch.slurm.scripts import Scripts

@@ -26,7 +26,7 @@ _CACHES = {
 }
 _PATH_KEYS = (
     *("run_dir", "mirror", "path", "name", "tokenizer", "adapter", "model"),
-    *("cache", "cert", "key", "lora_dir", "adapter_dir", "cwd"),
+    *("cache", "cert", "key", "allow_adapters_from", "adapter_dir", "cwd"),
 )
 _SUPERVISOR = "lib/judgeloop/launch/slurm/supervise.sh"
 
@@ -60,7 +60,7 @@ class Scripts:
             "cpus-per-task": asked.cpus,
             "mem": asked.memory,
             "gres": asked.gpus and f"gpu:{asked.gpus}",
-            "signal": f"B:USR1@{slurm.checkpoint_seconds}" if job.role == TRAINER else None,
+            "signal": f"B:USR1@{slurm.checkpoint_margin_seconds}" if job.role == TRAINER else None,
             "chdir": self.folder,
             "output": str(self.log(job)).replace("%", "%%"),
             "open-mode": "append",

@@ -6,25 +6,25 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from judgeloop_common.errors import InputError
 from judgeloop_common.recipe.backends import Decoding, OpenAIBackend, VllmBackend
 from judgeloop_common.recipe.judge import JudgeConfig
-from judgeloop_common.recipe.vllm import VllmLaunch
+from judgeloop_common.recipe.vllm import GPU_SHARE_VARIABLE, USABLE_GPU_SHARE, VllmLaunch
 from judgeloop_common.vllm_server import start_vllm
 from judgeloop_judge.backends.api import ApiBackend, decoding_identity
 from judgeloop_judge.backends.base import Call, Query
 from judgeloop_judge.metrics import Metrics
 
-GPU_SHARE_VARIABLE = "JUDGELOOP_GPU_SHARE"
 
-
-def launch_settings(config: VllmBackend, servers: int) -> VllmLaunch:
-    """The judge's share of its GPU is split among its servers, unless the recipe gives one its own."""
-    # Compared by value, because a resolved recipe spells out every default.
-    default = VllmLaunch().gpu_memory_share
-    if config.vllm.gpu_memory_share != default:
+def launch_settings(config: VllmBackend, judge: JudgeConfig) -> VllmLaunch:
+    """Servers without a share of their own split what is left of the judge's GPU."""
+    if config.vllm.gpu_memory_share:
         return config.vllm
-    share = float(os.environ.get(GPU_SHARE_VARIABLE) or default) / servers
-    return config.vllm.model_copy(update={"gpu_memory_share": share})
+    shares = [each.vllm.gpu_memory_share for each in judge.backends if isinstance(each, VllmBackend)]
+    left = float(os.environ.get(GPU_SHARE_VARIABLE) or USABLE_GPU_SHARE - sum(filter(None, shares)))
+    if left <= 0:
+        raise InputError(f"The gpu_memory_share of the judge's other models leaves none for {config.model}.")
+    return config.vllm.model_copy(update={"gpu_memory_share": round(left / max(shares.count(None), 1), 3)})
 
 
 def server_flags(config: VllmBackend) -> list[str]:
@@ -52,7 +52,7 @@ class OwnVllm:
     async def running(self) -> AsyncIterator[None]:
         """The block ends with an error if the server dies."""
         config = self._config
-        launch = launch_settings(config, self._limits.local_models.count("vllm"))
+        launch = launch_settings(config, self._limits)
         async with start_vllm(launch, config.model, server_flags(config)) as server:
             decoding = {key: getattr(config, key) for key in Decoding.model_fields}
             remote = OpenAIBackend(url=server.url, model=config.model, **decoding)

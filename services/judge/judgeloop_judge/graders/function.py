@@ -1,23 +1,23 @@
 """A user's own Python function."""
 
-import hashlib
+import base64
 import json
 import math
 from typing import Any
 
-from judgeloop_common.files import read_text
+from judgeloop_common.local_imports import code_hash
 from judgeloop_common.recipe.tasks import PythonTask
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Case, Failed, Grade, Row
 from judgeloop_judge.graders.base import Kit
-from judgeloop_judge.workers import WorkerError, Workers
+from judgeloop_judge.workers import WorkerError, WorkerOutage, Workers
 
 
 class Function:
     def __init__(self, config: PythonTask, kit: Kit) -> None:
         self._config = config
         self._workers = Workers(config.file, config.function, config.workers, config.timeout_seconds)
-        self.fingerprint = hashlib.sha256(read_text(config.file, "grader's file").encode()).hexdigest()
+        self.fingerprint = code_hash(config.file, "grader's file")
         kit.keep_running(self._workers.running(check=True))
 
     def score_range(self, row: Row) -> tuple[float, float]:
@@ -33,9 +33,13 @@ class Function:
                 extra=case.row.extra,
                 tokens=response.tokens if response.HasField("tokens") else None,
                 truncated=response.truncated,
+                images=[base64.b64encode(image).decode() for image in case.row.images],
+                response_images=[base64.b64encode(image).decode() for image in response.images],
             )
         except TimeoutError:
             raise self._failure(f"took more than {self._config.timeout_seconds:g} s") from None
+        except WorkerOutage as error:
+            raise self._failure(f"cannot reach what it needs: {error}", pb.FAILURE_UNAVAILABLE) from None
         except WorkerError as error:
             raise self._failure(f"failed: {error}") from None
         fields = result if isinstance(result, dict) else {"score": result}
@@ -45,9 +49,9 @@ class Function:
         rationale = json.loads(json.dumps(fields.get("rationale")), parse_constant=str)  # JSON has no NaN
         return Grade(numbers.pop("score"), numbers, rationale)
 
-    def _failure(self, what: str) -> Failed:
+    def _failure(self, what: str, kind: "pb.Failure.ValueType" = pb.FAILURE_NO_VERDICT) -> Failed:
         config = self._config
-        return Failed(pb.FAILURE_NO_VERDICT, f"`{config.function}` in {config.file.name} {what[:300]}.")
+        return Failed(kind, f"`{config.function}` in {config.file.name} {what[:300]}.")
 
 
 def _is_number(value: Any) -> bool:

@@ -12,7 +12,7 @@ from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.case import Row, is_absent
 from judgeloop_judge.graders.prompting import as_text
 from judgeloop_judge.http.plumbing import Problem
-from judgeloop_judge.judge import QUEUE_FULL, outcome_name
+from judgeloop_judge.judge import QUEUE_FULL, status_name
 from judgeloop_judge.untrusted import MAX_ITEMS, MAX_RESPONSE_CHARACTERS
 
 ResponseText = Annotated[str, Field(max_length=MAX_RESPONSE_CHARACTERS)]
@@ -59,7 +59,8 @@ class ImagePart(Body):
 
 class Message(Body):
     role: str
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    """A message that only calls tools has none."""
 
 
 class Question(Body):
@@ -99,9 +100,8 @@ class Question(Body):
 
         turns = []
         for message in messages:
-            content = (
-                message.content if isinstance(message.content, str) else "".join(map(text, message.content))
-            )
+            parts = message.content or ""
+            content = parts if isinstance(parts, str) else "".join(map(text, parts))
             turns.append(content if len(messages) == 1 else f"{message.role}: {content}")
         return "\n\n".join(turns), [*urls, *unplaced]
 
@@ -168,12 +168,12 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 def verdict_json(verdict: pb.Verdict) -> dict[str, Any]:
-    fields: dict[str, Any] = {"status": outcome_name(verdict)}
-    if verdict.outcome == pb.OUTCOME_FAILED:
+    fields: dict[str, Any] = {"status": status_name(verdict)}
+    if verdict.status == pb.VERDICT_STATUS_FAILED:
         fields["failure"] = pb.Failure.Name(verdict.failure).removeprefix("FAILURE_").lower()
     else:
         fields["score"] = verdict.score
-    if verdict.outcome == pb.OUTCOME_SCORED:
+    if verdict.status == pb.VERDICT_STATUS_SCORED:
         fields["components"] = dict(sorted(verdict.components.items()))
         fields["rationale"] = json.loads(verdict.rationale_json or "null")
     else:

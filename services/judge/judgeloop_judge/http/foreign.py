@@ -14,7 +14,7 @@ from judgeloop_judge.case import Group, Row
 from judgeloop_judge.graders.prompting import as_text
 from judgeloop_judge.http.bodies import ERRORS, Body, ResponseText, failure_reply, reference_text
 from judgeloop_judge.http.plumbing import RewardRoute
-from judgeloop_judge.judge import Judge, outcome_name
+from judgeloop_judge.judge import Judge, status_name
 from judgeloop_judge.text import without_end_tokens
 from judgeloop_judge.untrusted import MAX_ITEMS, parse_object
 
@@ -98,13 +98,13 @@ def foreign_routes(judge: Judge) -> APIRouter:
 
     async def abforge(name: str | None, request: AbforgeRequest) -> JSONResponse:
         [verdict] = await judge.score_group(name, request.group())
-        if verdict.outcome == pb.OUTCOME_FAILED:
+        if verdict.status == pb.VERDICT_STATUS_FAILED:
             return failure_reply(verdict)
         # verl needs the same keys from every sample, so a rejected one has its parts too.
         parts = dict.fromkeys(_PARTS.get(judge.task(name).config.grader, ()), 0.0) | dict(verdict.components)
         return JSONResponse(
             {name: int(value) if name in _COUNTS else value for name, value in parts.items()}
-            | {"status": outcome_name(verdict), "score": verdict.score, "reason": verdict.reason}
+            | {"status": status_name(verdict), "score": verdict.score, "reason": verdict.reason}
             | {"eval_items": json.loads(verdict.rationale_json or "[]")}
         )
 
@@ -130,7 +130,7 @@ def foreign_routes(judge: Judge) -> APIRouter:
         for group in groups:  # a wrong row is refused before any money is spent on the others
             judge.task(task).grader.score_range(group.row)
         verdicts = [v for [v] in await asyncio.gather(*(judge.score_group(task, group) for group in groups))]
-        if failed := [verdict for verdict in verdicts if verdict.outcome == pb.OUTCOME_FAILED]:
+        if failed := [verdict for verdict in verdicts if verdict.status == pb.VERDICT_STATUS_FAILED]:
             return failure_reply(failed[0])
         scores = [verdict.score for verdict in verdicts] if len(verdicts) > 1 else verdicts[0].score
         return JSONResponse({"rewards": scores, "scores": scores, "extra_logs": {}})

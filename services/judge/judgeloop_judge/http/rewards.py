@@ -30,6 +30,10 @@ class TaskInfo(bodies.Body):
     mask_rejected: bool
 
 
+class Tasks(bodies.Body):
+    tasks: list[TaskInfo]
+
+
 def reward_routes(judge: Judge) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["rewards"], route_class=RewardRoute)
 
@@ -49,7 +53,7 @@ def reward_routes(judge: Judge) -> APIRouter:
     async def reward(request: bodies.RewardRequest) -> JSONResponse:
         """Score one response."""
         verdict = await score(request)
-        if verdict.outcome == pb.OUTCOME_FAILED:
+        if verdict.status == pb.VERDICT_STATUS_FAILED:
             return bodies.failure_reply(verdict)
         return JSONResponse(bodies.verdict_json(verdict))
 
@@ -68,8 +72,9 @@ def reward_routes(judge: Judge) -> APIRouter:
         return JSONResponse({"results": [bodies.verdict_json(verdict) for verdict in verdicts]})
 
     @router.get("/tasks")
-    async def tasks() -> list[TaskInfo]:
+    async def tasks() -> Tasks:
         """The tasks that this judge serves."""
-        return [TaskInfo.model_validate(task.info, from_attributes=True) for task in judge.tasks.values()]
+        served = (task.info for task in judge.tasks.values())
+        return Tasks(tasks=[TaskInfo.model_validate(info, from_attributes=True) for info in served])
 
     return router

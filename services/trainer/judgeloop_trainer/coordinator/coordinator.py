@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 from judgeloop_common.errors import JudgeloopError, UnavailableError
+from judgeloop_common.files import sync_folder
 from judgeloop_trainer import schedule
 from judgeloop_trainer.coordinator.admission import Admission, RowStream, Step
 from judgeloop_trainer.coordinator.controls import Controls, Stopped
@@ -71,7 +72,6 @@ class Coordinator:
             raise
         finally:
             await self._controls.cancel_background()
-            await self._publisher.clear()
         self._set_state("finished")
 
     async def _train(self) -> None:
@@ -144,7 +144,7 @@ class Coordinator:
                         "the log are intact: make room, and run the same command again."
                     ) from None
                 log.info("Saved %s", checkpoints.path(step))
-            checkpoints.tidy(self._config.keep_checkpoints, self._folder.best_step())
+            await asyncio.to_thread(checkpoints.tidy, self._config.keep_checkpoints, self._folder.best_step())
         self._saved_at = time.monotonic()
         for listener in self._progress.checkpoint_listeners:
             listener()
@@ -156,6 +156,7 @@ class Coordinator:
         with folder_written_atomically(self._folder.path / name) as folder:
             await self._learner.write_policy(folder)
             pipeline.tokenizer.save(folder)
+            await asyncio.to_thread(sync_folder, folder)  # or a large model's would hold up /health
         await self._publisher.finish()
 
     async def _end_early(self, error: Exception) -> None:

@@ -101,7 +101,7 @@ def learner_settings(recipe: Recipe) -> LearnerSettings:
             dtype=model.dtype,
             quantization=model.quantization,
             device=model.device,
-            gpu_memory_share=train.gpu_memory_share,
+            gpu_memory_share=train.gpu_memory_share or 1,
             activation_checkpointing=train.activation_checkpointing,
             temperature=recipe.rollout.temperature,
             top_p=recipe.rollout.top_p,

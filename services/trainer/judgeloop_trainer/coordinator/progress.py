@@ -9,6 +9,7 @@ from judgeloop_common.ledger import Ledger
 from judgeloop_common.recipe.oversight import AlarmKind
 from judgeloop_trainer.coordinator.budget import Budget
 from judgeloop_trainer.coordinator.journey import STAGES, Traffic
+from judgeloop_trainer.run_folder import versions
 from judgeloop_trainer.run_folder.folder import Metrics, RunFolder
 
 IDLE_CAUSES = (*STAGES, "replay", "checkpoint", "validation", "imbalance", "pause")
@@ -71,6 +72,7 @@ class Progress:
         rewards = {step: metrics["reward_mean"] for step, metrics in self.folder.validations.items()}
         compute, idle = self.ledger.totals()
         return {
+            "format_version": versions.RUN_FOLDER,
             "status": self.state,
             "step": self.step,
             "total_steps": self.total_steps,

@@ -25,7 +25,7 @@ class Publisher:
         self._recipe, self._sampler = pipeline.recipe, pipeline.sampler
         self._learner = learner
         self._controls = controls
-        self._staging = self._recipe.run_dir / "weights" if self._recipe.model.tuning == "full" else None
+        self._staging = self._recipe.run_dir / "published" if self._recipe.model.tuning == "full" else None
         self._tokens = pipeline.tokenizer.encode([_PROBE_TEXT])[0][:_PROBE_TOKENS]
         self._sending: asyncio.Task[None] | None = None
 
@@ -35,12 +35,9 @@ class Publisher:
         self._sending = self._controls.spawn(self._sampler.publish())
 
     async def finish(self) -> None:
-        """Let replicas read the last weights before `clear` takes them away."""
+        """Let replicas read the last weights, and remove them. A run that ends early must leave them."""
         if self._staging and self._sending:
             await self._controls.wait(self._sending)
-
-    async def clear(self) -> None:
-        if self._staging:
             await asyncio.to_thread(shutil.rmtree, self._staging, ignore_errors=True)
 
     async def _export(self, version: int) -> Adapter | Path:

@@ -21,14 +21,14 @@ PROBE_EVERY = 10
 """A replica is probed with the first version that it gets, and then with one in so many."""
 
 Arrival = Callable[[pb.GenerateResponse], None]
-Engine = Replica[RolloutRpc, pb.GetEngineResponse]
+RolloutReplica = Replica[RolloutRpc, pb.GetEngineResponse]
 
 
 @dataclass
 class Home:
     """The replica whose prefix cache holds a group's tokens."""
 
-    engine: Engine | None = None
+    replica: RolloutReplica | None = None
 
 
 @dataclass
@@ -40,17 +40,17 @@ class _Holding:
 
 
 class Sampler:
-    def __init__(self, engines: ReplicaSet[RolloutRpc, pb.GetEngineResponse], recipe: Recipe) -> None:
-        self._engines = engines
+    def __init__(self, replicas: ReplicaSet[RolloutRpc, pb.GetEngineResponse], recipe: Recipe) -> None:
+        self._replicas = replicas
         self._outage = Outage("rollout service", recipe.train.outage_seconds)
         self._lineage = uuid.uuid4().hex
         self._newest: tuple[int, Adapter | Path, pb.Probe] | None = None
         self._being_read: list[Path] = []
-        self._holdings: WeakKeyDictionary[Engine, _Holding] = WeakKeyDictionary()
+        self._holdings: WeakKeyDictionary[RolloutReplica, _Holding] = WeakKeyDictionary()
 
     async def connect(self) -> None:
         async def find_one() -> None:
-            await self._engines.look()
+            await self._replicas.look()
             self._pick()
 
         await self._outage.retry(find_one)
@@ -66,15 +66,15 @@ class Sampler:
     async def publish(self) -> None:
         """Send the newest version ahead of need. A replica that misses it gets it with its next group."""
 
-        async def send(engine: Engine, version: int) -> None:
+        async def send(replica: RolloutReplica, version: int) -> None:
             with suppress(UnavailableError):
-                async with engine.working(0):
-                    await self._bring_up_to(engine, version)
+                async with replica.working(0):
+                    await self._bring_up_to(replica, version)
 
         assert self._newest
         async with asyncio.TaskGroup() as sending:
-            for engine in self._engines.up:
-                sending.create_task(send(engine, self._newest[0]))
+            for replica in self._replicas.up:
+                sending.create_task(send(replica, self._newest[0]))
 
     async def generate(
         self,
@@ -92,22 +92,22 @@ class Sampler:
         request.min_policy.lineage = self._lineage
         while missing:
             try:
-                engine = home.engine = (
-                    home.engine if home.engine and home.engine in self._engines.up else self._pick()
+                replica = home.replica = (
+                    home.replica if home.replica and home.replica in self._replicas.up else self._pick()
                 )
-                async with engine.working(len(missing)):
+                async with replica.working(len(missing)):
                     enter("publishing")
-                    await self._bring_up_to(engine, request.min_policy.version)
+                    await self._bring_up_to(replica, request.min_policy.version)
                     enter("rollout")
-                    await self._stream(engine, request, missing, arrived)
+                    await self._stream(replica, request, missing, arrived)
             except UnavailableError as error:
-                home.engine = None
+                home.replica = None
                 enter("rollout")
                 await self._outage.endure(str(error), next(attempts))
 
     async def _stream(
         self,
-        engine: Engine,
+        replica: RolloutReplica,
         request: pb.GenerateRequest,
         missing: dict[int, tuple[int, str]],
         arrived: Arrival,
@@ -115,25 +115,25 @@ class Sampler:
         indices = list(missing)
         request.seeds[:], request.sample_ids[:] = zip(*missing.values(), strict=True)
         try:
-            async with aclosing(engine.client.generate(request)) as stream:
+            async with aclosing(replica.client.generate(request)) as stream:
                 async for sample in stream:
                     self._outage.end()
                     sample.index = indices[sample.index]
                     del missing[sample.index]
                     arrived(sample)
         except MissingPolicyError:
-            self._holdings.pop(engine, None)  # it has restarted
+            self._holdings.pop(replica, None)  # it has restarted
             raise
 
-    def _pick(self) -> Engine:
-        if not self._engines.up:
-            raise self._engines.why_none("No rollout service answers.")
-        return least_loaded(self._engines.up)
+    def _pick(self) -> RolloutReplica:
+        if not self._replicas.up:
+            raise self._replicas.why_none("No rollout service answers.")
+        return least_loaded(self._replicas.up)
 
-    async def _bring_up_to(self, engine: Engine, needed: int) -> None:
-        holding = self._holdings.get(engine)
-        if holding is None or holding.times_up != engine.times_up:
-            holding = self._holdings[engine] = _Holding(engine.times_up)
+    async def _bring_up_to(self, replica: RolloutReplica, needed: int) -> None:
+        holding = self._holdings.get(replica)
+        if holding is None or holding.times_up != replica.times_up:
+            holding = self._holdings[replica] = _Holding(replica.times_up)
         if holding.version >= needed:
             return
         async with holding.sending:
@@ -142,7 +142,7 @@ class Sampler:
                 version, weights, probe = self._newest
                 due = version - holding.probed >= PROBE_EVERY
                 policy = pb.Policy(lineage=self._lineage, version=version)
-                await self._send(engine.client, policy, weights, probe if due else None)
+                await self._send(replica.client, policy, weights, probe if due else None)
                 holding.version, holding.probed = version, version if due else holding.probed
 
     async def _send(

@@ -80,12 +80,14 @@ class Scorer:
         try:
             verdicts = await self._judge.score(request)
         except UnavailableError as error:
-            return [pb.Verdict(outcome=pb.OUTCOME_FAILED, failure=pb.FAILURE_UNAVAILABLE, reason=str(error))]
+            return [
+                pb.Verdict(status=pb.VERDICT_STATUS_FAILED, failure=pb.FAILURE_UNAVAILABLE, reason=str(error))
+            ]
         for verdict in verdicts:
-            if verdict.outcome != pb.OUTCOME_FAILED and not (
+            if verdict.status != pb.VERDICT_STATUS_FAILED and not (
                 verdict.HasField("score") and math.isfinite(verdict.score)
             ):
-                verdict.outcome, verdict.failure = pb.OUTCOME_FAILED, pb.FAILURE_NO_VERDICT
+                verdict.status, verdict.failure = pb.VERDICT_STATUS_FAILED, pb.FAILURE_NO_VERDICT
                 verdict.reason = "The score is not a finite number."
                 verdict.ClearField("score")
         return verdicts
@@ -109,4 +111,4 @@ class Scorer:
 
 
 def _first_failure(verdicts: list[pb.Verdict]) -> pb.Verdict | None:
-    return next((verdict for verdict in verdicts if verdict.outcome == pb.OUTCOME_FAILED), None)
+    return next((verdict for verdict in verdicts if verdict.status == pb.VERDICT_STATUS_FAILED), None)

@@ -86,7 +86,7 @@ async def start(
 async def _start_learner(
     recipe: Recipe, learner: RemoteLearner, services: list[asyncio.Task[None]]
 ) -> str | None:
-    if recipe.train.gpu_memory_share < 1:
+    if recipe.train.gpu_memory_share:
         # vLLM sizes its cache by the memory that goes while it starts, whoever takes it.
         await asyncio.wait(services)
     return await learner.start(learner_settings(recipe))

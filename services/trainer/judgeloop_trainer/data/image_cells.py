@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from judgeloop_common.errors import InputError
 from judgeloop_common.images import decode_inline
+from judgeloop_common.pixels import plain_image
 
 ImageSource = bytes | str
 """A file, or its path as the row writes it."""
@@ -59,8 +60,6 @@ def load_images(
     """As `plain_image` makes them. `found` is told each path before its file is read."""
     files = []
     for number, source in enumerate(sources, 1):
-        from judgeloop_trainer.data.pixels import plain_image  # an audit of texts needs no Pillow
-
         try:
             if isinstance(source, str):
                 found(source)

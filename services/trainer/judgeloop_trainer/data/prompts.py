@@ -16,7 +16,7 @@ from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.images import MAX_IMAGES
 from judgeloop_common.recipe.data import RowFormat
 from judgeloop_common.templates import Sandbox
-from judgeloop_trainer.content import IMAGE, Content, as_text, joined, parts
+from judgeloop_trainer.content import IMAGE, Content, joined, labelled_text, parts
 from judgeloop_trainer.data.columns import by_column_name, column_name, look_up
 from judgeloop_trainer.data.image_cells import Binary, ImageSource, source_in
 from judgeloop_trainer.data.json_rows import Arguments
@@ -45,8 +45,10 @@ class Prompt:
         """What the judge reads."""
         labels = (f"[image {number}]" for number in itertools.count(1))
         if [message["role"] for message in self.messages] == ["user"]:
-            return as_text(self.messages[0]["content"], labels)
-        return "\n\n".join(f"{each['role']}: {as_text(each['content'], labels)}" for each in self.messages)
+            return labelled_text(self.messages[0]["content"], labels)
+        return "\n\n".join(
+            f"{each['role']}: {labelled_text(each['content'], labels)}" for each in self.messages
+        )
 
 
 class PromptBuilder:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.images import MAX_CONTEXT_IMAGES
 from judgeloop_common.recipe.episodes import EpisodeConfig
 from judgeloop_common.v1.rollout_pb2 import GenerateResponse
 from judgeloop_trainer.content import Content
@@ -147,7 +148,8 @@ class Player:
     ) -> Ending:
         seconds = 0.0
         for _ in range(self.config.max_turns):
-            if (room := self._max_tokens - len(conversation.context)) < 1:
+            room = self._max_tokens - len(conversation.context)
+            if room < 1 or len(conversation.pictures) > MAX_CONTEXT_IMAGES:
                 return "context"
             said = await reply(conversation.context, room)
             calls = actions.read(conversation.say(np.array(said.token_ids, np.int32)))

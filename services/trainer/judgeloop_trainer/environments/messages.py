@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from judgeloop_trainer.content import IMAGE, Content, as_text, joined, parts
+from judgeloop_trainer.content import IMAGE, Content, joined, labelled_text, parts
 from judgeloop_trainer.environments.base import NOT_SHOWN
 
 Message = dict[str, Any]
@@ -59,7 +59,7 @@ def transcript(messages: Sequence[Message], images_judged: int = 0) -> str:
     labels = itertools.chain([NOT_SHOWN] * (images - images_judged), numbered)
     sections = []
     for message in messages:
-        role, text = message["role"], as_text(message["content"], labels)
+        role, text = message["role"], labelled_text(message["content"], labels)
         if text := without_thinking(text) if role == "assistant" else text:
             text = _LIKE_THINKING.sub("< ", _LIKE_A_HEADING.sub("quoted: ", text))
             sections.append(f"[{role}]\n{text}")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.pixels import plain_image
 from judgeloop_common.recipe.episodes import EpisodeConfig
-from judgeloop_trainer.data.pixels import plain_image
 from judgeloop_trainer.environments.base import NOT_SHOWN, Observation, RawImage
 from judgeloop_trainer.environments.messages import clipped
 from judgeloop_trainer.pictures import Album, Picture

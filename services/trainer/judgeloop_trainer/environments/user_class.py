@@ -22,8 +22,8 @@ from typing import Any
 from PIL import Image
 
 from judgeloop_common.errors import InputError, UnavailableError
-from judgeloop_common.files import read_text
 from judgeloop_common.images import image_format
+from judgeloop_common.local_imports import code_hash
 from judgeloop_common.recipe.environments import PythonEnvironment
 from judgeloop_trainer.environments.base import (
     NOT_SHOWN,
@@ -46,8 +46,7 @@ _CLOSE_SECONDS = 10
 class UserEnvironment:
     def __init__(self, config: PythonEnvironment) -> None:
         self._config = config
-        digest = hashlib.sha256(read_text(config.file, "environment's file").encode()).hexdigest()
-        self.fingerprint = [digest, config.class_name, config.options]
+        self.fingerprint = [code_hash(config.file, "environment's file"), config.class_name, config.options]
         self._class = _load(config)
 
     def check(self, assignment: Assignment) -> None:

@@ -12,7 +12,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-KEY_VARIABLE = "JUDGELOOP_LEARNER_KEY"
+KEY_VARIABLE = "_JUDGELOOP_LEARNER_KEY"
 
 _GREETING_SECONDS = 30
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}

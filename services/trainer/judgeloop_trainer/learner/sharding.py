@@ -1,5 +1,6 @@
 """The model spread over the ranks with FSDP2, and its shards on disk."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ from judgeloop_common.pretrained import language_model
 from judgeloop_trainer.learner import ranks
 
 T = TypeVar("T")
+
+_FILE_BYTES = 2**30
+"""torch holds a file in main memory, twice, while it writes it."""
 
 
 class Root(torch.nn.Module):
@@ -64,9 +68,11 @@ def shard(root: Root, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def save_shards(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Each rank writes its part as one safetensors file, whose header says where the part belongs."""
+    """Each rank writes its part as safetensors files, whose headers say where each piece belongs."""
+    ends = itertools.accumulate(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    files = {name: 1 + end // (_FILE_BYTES * ranks.count()) for name, end in zip(tensors, ends, strict=True)}
     with _plain_errors():
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
         dcp.save(tensors, storage_writer=writer, process_group=ranks.patient_group())
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 from judgeloop_common.errors import summarize
 from judgeloop_trainer.learner.attention import Attend, piece_by_piece
@@ -20,8 +21,6 @@ _TOLERANCE = 0.05
 
 def all_at_once(layout: Layout, device: torch.device) -> Attend:
     """Each piece is a sequence, whose keys are those of what it continues and then its own."""
-    from torch.nn.attention.varlen import varlen_attn  # older releases lack it
-
     paths = [[*before, (piece, length)] for piece, (length, before) in enumerate(layout)]
     seen = torch.from_numpy(places(layout, [part for path in paths for part in path])).to(device)
     lengths = [[length for length, _ in layout], [sum(count for _, count in path) for path in paths]]
@@ -45,26 +44,29 @@ def kernel_obstacle(forward: Callable[[PackedRow, Attend], object], device: torc
     tokens = np.arange(200, dtype=np.int32) % 50
     completions = [Completion(tokens[:length], np.zeros(length, np.float32), 0) for length in (2, 9, 150)]
     row = pack([Bundle(tokens, completions), Bundle(tokens[:5], completions[:2])], device)
-    trusted = piece_by_piece(row.layout, device)
-    errors: list[float] = []
+    trusted, tried = piece_by_piece(row.layout, device), all_at_once(row.layout, device)
+    obstacles: list[str] = []
 
-    def compare(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        # Random states of the model's own shapes: real ones can have gradients that are all rounding.
-        query, key, value = states = [torch.randn_like(each).requires_grad_() for each in (query, key, value)]
-        with torch.enable_grad():
-            outputs = [
-                attend(query, key, value, scale) for attend in (trusted, all_at_once(row.layout, device))
-            ]
-        slope = torch.randn_like(outputs[0])
-        results = ([output, *torch.autograd.grad(output, states, slope)] for output in outputs)
-        errors.extend(
-            ((found - wanted).norm() / wanted.norm()).item() for wanted, found in zip(*results, strict=True)
-        )
-        return outputs[0].detach()
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        try:
+            if not _agree(trusted, tried, (query, key, value), scale):
+                obstacles.append("it differs from plain attention")
+        except (RuntimeError, TypeError, ValueError) as error:
+            # The pass must go on. After one that is cut short, FSDP would load a checkpoint into copies.
+            obstacles.append(summarize(error))
+        return trusted(query, key, value, scale)
 
-    try:
-        with torch.no_grad():
-            forward(row, compare)
-    except (ImportError, RuntimeError, TypeError, ValueError) as error:
-        return summarize(error)
-    return None if all(error < _TOLERANCE for error in errors) else "it differs from plain attention"
+    with torch.no_grad():
+        forward(row, attend)
+    return next(iter(obstacles), None)
+
+
+@torch.enable_grad()
+def _agree(trusted: Attend, tried: Attend, like: tuple[Tensor, ...], scale: float | None) -> bool:
+    """On random states of the model's own shapes: real ones can have gradients that are all rounding."""
+    query, key, value = states = [torch.randn_like(each).requires_grad_() for each in like]
+    outputs = [attend(query, key, value, scale) for attend in (trusted, tried)]
+    slope = torch.randn_like(outputs[0])
+    results = ([output, *torch.autograd.grad(output, states, slope)] for output in outputs)
+    pairs = zip(*results, strict=True)
+    return all((found - wanted).norm() < _TOLERANCE * wanted.norm() for wanted, found in pairs)

@@ -29,7 +29,7 @@ class Alarms:
     def __init__(self, config: OversightConfig, progress: Progress) -> None:
         self._config = config
         self._progress = progress
-        self._recent: deque[tuple[int, list[Group]]] = deque(maxlen=config.window)
+        self._recent: deque[tuple[int, list[Group]]] = deque(maxlen=config.window_steps)
         raised = {alarm["kind"] for alarm in progress.folder.alarms}
         self._last_seen = {kind: len(progress.folder.steps) for kind in self._signs() if kind in raised}
         progress.alarms_up = set(self._last_seen)
@@ -44,13 +44,15 @@ class Alarms:
                 self._raise(step, kind, message)
             self._last_seen[kind] = step
         self._progress.alarms_up = {
-            kind for kind, seen in self._last_seen.items() if step - seen < self._config.window
+            kind for kind, seen in self._last_seen.items() if step - seen < self._config.window_steps
         }
 
     def _history(self) -> History:
         folder = self._progress.folder
         both = [opinion for opinion in folder.opinions if None not in (opinion["reward"], opinion["score"])]
-        return History(folder.steps, sorted(both, key=lambda opinion: opinion["step"]), self._config.window)
+        return History(
+            folder.steps, sorted(both, key=lambda opinion: opinion["step"]), self._config.window_steps
+        )
 
     def _signs(self) -> dict[AlarmKind, str]:
         history, muted = self._history(), self._config.mute

@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from judgeloop_common.files import require_known_format
 from judgeloop_trainer.report.run import Record, Run, understood
 from judgeloop_trainer.run_folder import jsonl, versions
 
@@ -17,7 +18,7 @@ def read_groups(run: Run, part: str, step: int) -> list[Record]:
         for record in jsonl.read_records(path):
             match record["type"]:
                 case "header":
-                    versions.require_known(record, versions.ROLLOUT_LOG, path)
+                    require_known_format(record, versions.ROLLOUT_LOG, path)
                 case "group":
                     row = _pick(record, "id", "task", "prompt", "reference", "extra")
                     row["origin"] = record["origin"].rpartition("/")[2]  # a report gets passed around

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from judgeloop_common.errors import InputError, summarize
-from judgeloop_common.files import read_text
+from judgeloop_common.files import read_text, require_known_format
 from judgeloop_trainer.run_folder import jsonl, versions
 
 Record = dict[str, Any]
@@ -27,7 +27,7 @@ class Run:
         self.manifest = self._document("manifest.json", json.loads)
         if self.manifest:
             with understood(path / "manifest.json"):
-                versions.require_known(self.manifest, versions.RUN_FOLDER, path / "manifest.json")
+                require_known_format(self.manifest, versions.RUN_FOLDER, path / "manifest.json")
 
     @cached_property
     def summary(self) -> Record:
@@ -107,7 +107,7 @@ class Run:
             lines = list(jsonl.read_records(path))
             for line in lines:
                 if newest:
-                    versions.require_known(line, newest, path)
+                    require_known_format(line, newest, path)
                 if missing := [key for key in ("step", *keys) if key not in line]:
                     raise KeyError(missing[0])
         return lines

@@ -10,6 +10,7 @@ from judgeloop_common.errors import InputError
 from judgeloop_trainer.research.results import Line, read_header, read_lines, sample_id
 from judgeloop_trainer.research.runs import rewards_by_step
 from judgeloop_trainer.research.statistics import bootstrap_interval, ema, final_slope
+from judgeloop_trainer.run_folder.manifest import read_manifest
 
 ALL_TASKS = "(all)"
 _TIE_DIGITS = 4
@@ -111,6 +112,7 @@ def rank_runs(folders: Sequence[Path], step: int) -> list[RunResult]:
     """Best first, by the moving average of the unshaped reward at `step`, and then by its slope."""
     results = []
     for folder in folders:
+        read_manifest(folder)  # which refuses a newer format
         by_step = rewards_by_step(folder / "metrics.jsonl")
         if not by_step:
             raise InputError(f"{folder} has no steps in a metrics.jsonl. Give the folders of runs.")

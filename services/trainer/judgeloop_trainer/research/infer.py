@@ -18,12 +18,11 @@ from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_trainer.coordinator.outage import Outage
 from judgeloop_trainer.coordinator.turns import prompt_request, sample_seed
 from judgeloop_trainer.data import Row, load_sources
-from judgeloop_trainer.pictures import Album
+from judgeloop_trainer.pictures import Album, store_pictures
 from judgeloop_trainer.research.merge import base_model, merge
 from judgeloop_trainer.research.pool import work_through
 from judgeloop_trainer.research.results import ResultFile, appending, image_folder, read_lines, sample_id
 from judgeloop_trainer.research.saved import Saved, SavedAdapter, find_saved, read_adapter
-from judgeloop_trainer.run_folder.image_files import image_path, store_image
 from judgeloop_trainer.samples import VALIDATION_EPOCH
 from judgeloop_trainer.tokenizer import PolicyTokenizer
 
@@ -186,9 +185,7 @@ class Inference:
 
 def _keep_images(row: Row, folder: Path) -> None:
     try:
-        for picture in row.images:
-            if not (path := image_path(folder, picture.name)).exists():
-                store_image(path, picture.read())
+        store_pictures(row.images, folder)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. The same command resumes.") from None
 

@@ -11,7 +11,8 @@ import torch
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.pretrained import load_causal_lm, stored_quantization
 from judgeloop_common.recipe.model import ModelConfig
-from judgeloop_trainer.learner.full import FullWeights, write_model
+from judgeloop_trainer.learner.full import FullWeights
+from judgeloop_trainer.learner.model_folder import write_model
 from judgeloop_trainer.research.runs import run_model
 from judgeloop_trainer.research.saved import Saved, SavedAdapter
 from judgeloop_trainer.research.staging import staging

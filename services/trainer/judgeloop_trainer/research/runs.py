@@ -9,13 +9,13 @@ import yaml
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.files import read_text
 from judgeloop_common.recipe.model import ModelConfig
-
-_CHECKPOINT = "global_step_"
+from judgeloop_trainer.run_folder.checkpoints import Checkpoints
+from judgeloop_trainer.run_folder.manifest import read_manifest
 
 
 def is_run(folder: Path) -> bool:
     """A recipe alone makes no run: users keep theirs beside their adapters."""
-    return (folder / "manifest.json").is_file() and (folder / "recipe.yaml").is_file()
+    return (folder / "recipe.yaml").is_file() and read_manifest(folder) is not None
 
 
 def rewards_by_step(path: Path) -> dict[int, float]:
@@ -44,11 +44,8 @@ def run_model(run: Path) -> ModelConfig:
 
 def pick_checkpoint(run: Path, which: str) -> Path:
     """The folder for `latest`, `best` (by validation) or a step's number."""
-    saved = {
-        int(step): folder
-        for folder in (run / "checkpoints").glob(f"{_CHECKPOINT}*")
-        if (step := folder.name.removeprefix(_CHECKPOINT)).isdecimal()
-    }
+    checkpoints = Checkpoints(run / "checkpoints")
+    saved = {step: checkpoints.path(step) for step in checkpoints.steps()}
     if which == "latest" and not saved and (run / "adapter").is_dir():
         return run / "adapter"
     if not saved:
@@ -58,7 +55,7 @@ def pick_checkpoint(run: Path, which: str) -> Path:
         return saved[max(saved)]
     if which == "best":
         rewards = rewards_by_step(run / "validation.jsonl")
-        if not (validated := sorted(saved.keys() & rewards.keys())):
+        if not (validated := sorted((saved.keys() & rewards.keys()) - {0})):
             raise InputError(
                 f"No checkpoint of {run} was validated. Set data.val and train.val_every for that."
             )

@@ -12,6 +12,7 @@ from judgeloop_common.files import read_text
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from judgeloop_trainer.learner.messages import WEIGHT_SHARDS
 from judgeloop_trainer.research.runs import is_run, pick_checkpoint
+from judgeloop_trainer.run_folder.checkpoints import STATE_FILE, read_position
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def find_saved(source: Path, checkpoint: str | None) -> Saved | None:
     folder = pick_checkpoint(source, checkpoint or "latest") if is_run(source) else source
     if checkpoint and not is_run(source):
         raise InputError(f"--checkpoint picks from a run, but {source} is not a run's folder.")
+    if (folder / STATE_FILE).is_file():
+        read_position(folder)  # which refuses a newer format
     if (folder / WEIGHT_SHARDS).is_dir():
         return SavedShards(folder.resolve(), None)
     return read_adapter(folder) if is_run(source) or (folder / CONFIG_FILE).exists() else None

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from judgeloop_common.files import sync, write_atomically
+from judgeloop_common.errors import InputError
+from judgeloop_common.files import read_text, require_known_format, sync, sync_folder, write_atomically
 from judgeloop_trainer.run_folder import versions
 
 _LATEST_FILE = "latest_checkpointed_iteration.txt"
-_STATE_FILE = "state.json"
+STATE_FILE = "state.json"
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,14 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def latest(self) -> RunPosition | None:
-        if not (steps := self.steps()):
-            return None
-        path = self.path(steps[-1]) / _STATE_FILE
-        state = json.loads(path.read_text())
-        versions.require_known(state, versions.CHECKPOINT, path)
-        return RunPosition(state["step"], state["rows_drawn"])
+        return read_position(self.path(steps[-1])) if (steps := self.steps()) else None
 
     @contextmanager
     def writing(self, position: RunPosition) -> Iterator[Path]:
         """Yields the folder for the learner's files."""
         with folder_written_atomically(self.path(position.step)) as partial:
             state = {"format_version": versions.CHECKPOINT} | asdict(position)
-            (partial / _STATE_FILE).write_text(json.dumps(state) + "\n")
+            (partial / STATE_FILE).write_text(json.dumps(state) + "\n")
             yield partial
 
     def tidy(self, keep_last: int, best: int | None) -> None:
@@ -61,6 +57,16 @@ class Checkpoints:
                 _discard(self.path(step))
 
 
+def read_position(checkpoint: Path) -> RunPosition:
+    path = checkpoint / STATE_FILE
+    try:
+        state = json.loads(read_text(path, "checkpoint's state"))
+        require_known_format(state, versions.CHECKPOINT, path)
+        return RunPosition(state["step"], state["rows_drawn"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Restore it, or move its checkpoint away.") from None
+
+
 @contextmanager
 def folder_written_atomically(folder: Path) -> Iterator[Path]:
     """Yields an empty folder, which becomes `folder` if the block succeeds."""
@@ -70,8 +76,7 @@ def folder_written_atomically(folder: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for path in (*partial.rglob("*"), partial):
-            sync(path)
+        sync_folder(partial)
         if folder.exists():
             _discard(folder)
         partial.rename(folder)

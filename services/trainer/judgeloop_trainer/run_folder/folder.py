@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.files import sync, write_atomically
+from judgeloop_common.files import require_known_format, sync, write_atomically
 from judgeloop_trainer.run_folder import jsonl, versions
 from judgeloop_trainer.run_folder.checkpoints import Checkpoints, RunPosition
 from judgeloop_trainer.run_folder.image_files import IMAGES
@@ -102,7 +102,7 @@ class RunFolder:
     def _recover_oversight(self, name: str) -> list[Metrics]:
         lines = jsonl.recover(self.path / name)
         for line in lines:
-            versions.require_known(line, versions.OVERSIGHT, self.path / name)
+            require_known_format(line, versions.OVERSIGHT, self.path / name)
         return lines
 
     def _append(self, name: str, metrics: Metrics) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.files import write_atomically
+from judgeloop_common.files import require_known_format, write_atomically
 from judgeloop_common.recipe import Recipe, dump_recipe
 from judgeloop_trainer.run_folder import versions
 
@@ -44,9 +44,9 @@ def refuse_changes(recipe: Recipe, data: Hashes | None = None, graders: Hashes |
     `data` holds the digests of "train" and "val", and `graders` the grader hash of each task in use.
     """
     folder = recipe.run_dir
-    manifest = _read(folder)
+    manifest = read_manifest(folder)
     if manifest is None:
-        written = ("model", "weights") if recipe.model.tuning == "full" else ("adapter",)
+        written = ("model", "published") if recipe.model.tuning == "full" else ("adapter",)
         for name in ("recipe.yaml", *written, "checkpoints", "metrics.jsonl", "summary.json"):
             if (folder / name).exists():
                 raise InputError(
@@ -66,7 +66,11 @@ def refuse_changes(recipe: Recipe, data: Hashes | None = None, graders: Hashes |
 def record_start(recipe: Recipe, data: Hashes, graders: Hashes, *, from_step: int, total_steps: int) -> None:
     """Add this start to the manifest, and write the resolved recipe beside it."""
     refuse_changes(recipe, data, graders)
-    manifest = _read(recipe.run_dir) or {"format_version": versions.RUN_FOLDER, "settings": {}, "starts": []}
+    manifest = read_manifest(recipe.run_dir) or {
+        "format_version": versions.RUN_FOLDER,
+        "settings": {},
+        "starts": [],
+    }
     resolved = dump_recipe(recipe)
     settings = _settings(recipe, data, graders) | {"total_steps": total_steps}
     changes = _changes(manifest["settings"], settings)
@@ -92,11 +96,11 @@ def record_start(recipe: Recipe, data: Hashes, graders: Hashes, *, from_step: in
     write_atomically(recipe.run_dir / "recipe.yaml", resolved)
 
 
-def _read(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / "manifest.json"
     try:
         manifest: dict[str, Any] = json.loads(path.read_text())
-        versions.require_known(manifest, versions.RUN_FOLDER, path)
+        require_known_format(manifest, versions.RUN_FOLDER, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError):

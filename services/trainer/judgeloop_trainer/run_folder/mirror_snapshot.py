@@ -17,7 +17,7 @@ from judgeloop_trainer.run_folder.mirror_index import INDEX_FILE, Entry, Index, 
 
 SERVICE_LOGS = "services/"
 _WHOLE_FOLDERS = ("checkpoints/global_step_", "adapter/", "model/")
-_LEFT_OUT = (SERVICE_LOGS, "weights/", "merged/")
+_LEFT_OUT = (SERVICE_LOGS, "published/", "merged/")
 _IMAGES = "rollouts/images/"
 _STEP_LOG = re.compile(r"rollouts/step_(\d+)\.jsonl")
 _GROUP_RECORD = b'{"type":"group"'
@@ -51,6 +51,8 @@ class _Attempt:
         self._steps = self._checkpoints.steps()
         self._saved = max(self._steps, default=0)
         self._files: dict[str, Entry] = {}
+        self._linked: dict[str, Path] = {}
+        """Hashed last, since large checkpoints take so long that the next would spoil every attempt."""
 
     def take(self) -> Index | None:
         """None if the folder moved on in a way that spoils this attempt."""
@@ -64,7 +66,7 @@ class _Attempt:
         if self._checkpoints.steps() != self._steps:
             return None
         for name in names:
-            if not (name in self._files or _STEP_LOG.fullmatch(name) or name.startswith(_IMAGES)):
+            if not (name.startswith((*_WHOLE_FOLDERS, _IMAGES)) or _STEP_LOG.fullmatch(name)):
                 with suppress(FileNotFoundError):
                     self._add_changing(name, self._folder / name)
         if not self._add_open_logs():
@@ -83,7 +85,8 @@ class _Attempt:
             for name, entry in self._mirrored.files.items()
             if name.startswith((SERVICE_LOGS, _IMAGES, "rollouts/val_")) or self._is_closed_log(name)
         }
-        return Index(past.starts, past.steps, kept | self._files)
+        linked = {name: Entry.of(path, path.stat().st_mtime_ns) for name, path in self._linked.items()}
+        return Index(past.starts, past.steps, kept | self._files | linked)
 
     def _is_closed_log(self, name: str) -> bool:
         found = _STEP_LOG.fullmatch(name)
@@ -119,7 +122,7 @@ class _Attempt:
                 staged.hardlink_to(source)
             except OSError:
                 shutil.copy2(source, staged)
-            self._files[name] = Entry.of(staged, staged.stat().st_mtime_ns)
+            self._linked[name] = staged
 
     def _add_changing(self, name: str, source: Path, size: int | None = None) -> None:
         if name.startswith("rollouts/") and size in (None, source.stat().st_size) and self._is_mirrored(name):

@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from judgeloop_common.files import sync
+from judgeloop_common.files import require_known_format, sync
 from judgeloop_trainer.learner.messages import Turn
-from judgeloop_trainer.pictures import Picture
+from judgeloop_trainer.pictures import Picture, store_pictures
 from judgeloop_trainer.run_folder import jsonl, versions
-from judgeloop_trainer.run_folder.image_files import IMAGES, image_path, store_image
+from judgeloop_trainer.run_folder.image_files import IMAGES, image_path
 from judgeloop_trainer.samples import Group, Outcome, Sample, Usage, Verdict
 
 _ARRAYS = {"prompt_ids": "<i4", "tokens": "<i4", "given": "<i4", "ids": "<i4", "logprobs": "<f4"}
@@ -72,9 +72,7 @@ class RolloutLog:
 
     def store_images(self, pictures: Sequence[Picture]) -> dict[str, Any]:
         """Returns the field that names them in a record. A thread may call it first, to spare the loop."""
-        for picture in pictures:
-            if not (path := image_path(self._images, picture.name)).exists():
-                store_image(path, picture.read())
+        store_pictures(pictures, self._images)
         named = [_encode({"name": picture.name, "ids": picture.ids}) for picture in pictures]
         return {"images": named} if named else {}
 
@@ -109,7 +107,7 @@ class RolloutLog:
             ]
         match record.pop("type"):
             case "header":
-                versions.require_known(record, versions.ROLLOUT_LOG, self.path)
+                require_known_format(record, versions.ROLLOUT_LOG, self.path)
                 self._started = True
             case "group":
                 self.groups[record["id"]] = Group(**_decode(record))

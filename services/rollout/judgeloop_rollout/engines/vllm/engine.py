@@ -67,7 +67,7 @@ class VllmEngine:
             except NotFoundError:
                 raise InputError(
                     f"vLLM at {self._url} cannot reload its weights, as `model.tuning: full` needs. "
-                    "Start it with VLLM_SERVER_DEV_MODE=1."
+                    "Start it with VLLM_SERVER_DEV_MODE=1, out of others' reach: those routes take no key."
                 ) from None
         # With one token left to choose, its processed logprob is 0 and its raw one is not.
         probe = {"max_tokens": 1, "temperature": 1, "top_k": 1}

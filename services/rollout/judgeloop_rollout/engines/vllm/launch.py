@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import aiohttp
@@ -54,12 +55,16 @@ async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
             env = {"VLLM_SERVER_DEV_MODE" if full else "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
             flags = _flags(recipe) + ([] if full else _adapter_flags(recipe))
             flags += _IMAGE_FLAGS if "vision_config" in settings else []
-            server = await stack.enter_async_context(start_vllm(config, recipe.model.name, flags, env))
+            # The routes that reload weights take no key, so they must be out of other users' reach.
+            private = Path(stack.enter_context(TemporaryDirectory()), "vllm") if full else None
+            server = await stack.enter_async_context(
+                start_vllm(config, recipe.model.name, flags, env, private)
+            )
             url, key = server.url, server.api_key
         http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             # vLLM drops an idle connection after 5 s, and a request that raced it would be lost.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=(server.connector if server else aiohttp.TCPConnector)(limit=0, keepalive_timeout=2),
         )
         connection = Connection(await stack.enter_async_context(http), url)
         engine = VllmEngine(connection, server, recipe.model.dtype == "float32")

@@ -35,7 +35,14 @@ _SHELL = Tool(
     "Run a bash command in the working folder. Each call is a new shell.",
     {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]},
 )
-_REWARD_SETTINGS = {"allow_network", "command_seconds", "partial_credit", "reward_name", "image", "options"}
+_REWARD_SETTINGS = {
+    "allow_network",
+    "command_seconds",
+    "partial_credit_weight",
+    "reward_name",
+    "image",
+    "options",
+}
 _CHORE_SECONDS = 120
 _SHORTEST_SECRET = 8
 

@@ -31,10 +31,12 @@ def reward_of(printed: bytes, test_output: str, config: HarborConfig) -> Reward:
     if key not in numbers:
         raise EpisodeFailed(f"{name} has no `{key}`. Set `reward_name` to one of {list(numbers)!r:.200}.")
     score = numbers.pop(key)
-    if not config.partial_credit:
+    if not config.partial_credit_weight:
         return Reward(score, numbers)
     share = passed_share(test_output)
-    return Reward(score or config.partial_credit * share, numbers | {"tests": score, "passed_share": share})
+    return Reward(
+        score or config.partial_credit_weight * share, numbers | {"tests": score, "passed_share": share}
+    )
 
 
 def passed_share(output: str) -> float:

@@ -54,6 +54,10 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         raise InputError("its 32-bit pixels have no fixed range. Save it with 8 or 16 bits.")
     if image.mode.startswith("I;16"):  # Pillow would clip these to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return on_white(image)
+
+
+def on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

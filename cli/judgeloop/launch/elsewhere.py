@@ -1,0 +1,40 @@
+"""What every launcher makes of a recipe that runs on another machine."""
+
+import hashlib
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from judgeloop_common.auth import is_loopback
+from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.backends import EmbeddedBackend, OpenAIBackend
+from judgeloop_judge.backends.urls import endpoint_url, endpoints
+
+
+def run_name(recipe: Recipe) -> str:
+    """A name for jobs and folders. Recipes in two folders often have the same name, and must not meet."""
+    words = re.sub(r"[^A-Za-z0-9]+", "-", recipe.run_dir.name).strip("-")[:40] or "run"
+    return f"{words}-{hashlib.sha256(bytes(recipe.run_dir)).hexdigest()[:6]}"
+
+
+def cuda_overrides(recipe: Recipe) -> list[str]:
+    """For a job that pays for a GPU: `auto` would quietly use the CPU if CUDA is broken."""
+    overrides = ["model.device=cuda"] if recipe.model.device == "auto" else []
+    if isinstance(backend := recipe.judge.backend, EmbeddedBackend) and backend.device == "auto":
+        overrides.append("judge.backend.device=cuda")
+    return overrides
+
+
+def detached(recipe: Recipe, run_dir: Path) -> Recipe:
+    """The recipe to check here, for a run that gets a folder and a token of its own elsewhere."""
+    listeners = {name: getattr(recipe, name) for name in ("judge", "rollout", "trainer")}
+    closed = {name: each.model_copy(update={"host": "127.0.0.1"}) for name, each in listeners.items()}
+    return recipe.model_copy(update={"run_dir": run_dir, **closed})
+
+
+def loopback_hosts(recipe: Recipe) -> list[str]:
+    backends = [] if recipe.judge_addresses else recipe.judge.backends
+    urls = [endpoint_url(e) for b in backends if isinstance(b, OpenAIBackend) for e in endpoints(b)]
+    urls += [*recipe.judge_addresses, *recipe.rollout_addresses, recipe.rollout.vllm.url]
+    hosts = {urlsplit(url if "://" in url else f"//{url}").hostname or "" for url in urls if url}
+    return sorted(filter(is_loopback, hosts))

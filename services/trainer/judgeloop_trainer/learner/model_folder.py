@@ -1,0 +1,31 @@
+"""Writes a model as a Hugging Face folder."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import transformers
+from torch import Tensor
+
+from judgeloop_common.errors import summarize
+
+
+def write_model(model: Any, folder: Path, tensors: dict[str, Tensor] | None = None) -> None:
+    """With `tensors` in the place of its own."""
+    dtype = next(iter(tensors.values())).dtype if tensors else model.dtype
+    # transformers loads generation settings that it refuses to save, such as a temperature without do_sample.
+    generation, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict=tensors, max_shard_size="5GB")
+    except safetensors.SafetensorError as error:
+        raise OSError(None, summarize(error), str(folder)) from None
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+        if config is not None:
+            config.dtype = dtype
+    model.config.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # safetensors writes them for their owner alone
+        shutil.copymode(folder / "config.json", weights)
