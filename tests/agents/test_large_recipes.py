@@ -9,7 +9,7 @@ import yaml
 from tests.support.harbor import REWARD, write_task
 from tests.support.models import save_random_adapter, save_tiny_model, save_tiny_vision_model
 from tests.support.runs import assert_on_policy, run, step_logs
-from tests.support.services import VLLM_CPU
+from tests.support.services import VLLM_CPU, VLLM_CPU_RELOADING_EXPERTS
 from tests.support.tool_servers import OPENENV_GAMES, OPENENV_VERSIONS, ROOT, Served, openenv_python
 
 pytestmark = pytest.mark.agents
@@ -46,7 +46,7 @@ def test_hud_trains_on_an_mcp_servers_screenshots_through_vllm(tmp_path):
     )
     assert_on_policy(steps)
     samples = [s for log in step_logs(tmp_path / "run") for g in log.groups.values() for s in g.in_order()]
-    assert {len({image.name for image in sample.images}) for sample in samples} == {2}
+    assert {len({image.name for image in sample.images}) for sample in samples} == {3}
 
 
 def test_molforge_trains_an_adapter_on_a_4_bit_qwen3_5_with_an_openenv_server(tmp_path):
@@ -74,7 +74,7 @@ def test_tasktrove_trains_all_weights_of_a_mixture_of_experts_on_two_ranks_and_t
         model={"name": str(save_tiny_model(tmp_path / "model", "qwen3_moe"))},
         data={"train": {"path": "tasks"}, "max_prompt_tokens": 256},
         environments={"terminal": {"sandbox": "bubblewrap", "max_tokens": 1000, "command_seconds": 2}},
-        rollout={"replicas": 2, "vllm": VLLM_CPU | {"tensor_parallel": 1}},
+        rollout={"replicas": 2, "vllm": VLLM_CPU_RELOADING_EXPERTS | {"tensor_parallel": 1}},
         train={"nodes": 1, "ranks_per_node": 2},
     )
     assert [step["updates"] for step in steps] == [2, 2]

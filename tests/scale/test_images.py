@@ -6,7 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.models import draw_image, save_tiny_vision_model, small_smolvlm
+from tests.support.models import SMOLVLM_TILE, draw_image, save_tiny_vision_model, small_smolvlm
 from tests.support.provider import Provider
 from tests.support.reference import relative_error
 from tests.support.runs import assert_on_policy, read_json, read_lines, run, step_logs, write_recipe
@@ -14,7 +14,10 @@ from tests.support.services import VLLM_CPU, judgeloop
 
 pytestmark = pytest.mark.scale
 
-DRAWN = {"red.png": draw_image("red", "circle"), "blue.png": draw_image("blue", "triangle")}
+DRAWN = {
+    "red.png": draw_image("red", "circle", SMOLVLM_TILE),
+    "blue.png": draw_image("blue", "triangle", SMOLVLM_TILE),
+}
 SHOWN = [{"prompt": "Describe it.", "image": name} for name in DRAWN]
 ON_POLICY = {"max_staleness": 0, "steps": 2}
 
@@ -56,9 +59,9 @@ def test_qwen_vl_learns_an_answer_that_only_the_image_gives_away(tmp_path):
             tmp_path,
             save_tiny_vision_model(tmp_path / "model", "qwen2_5_vl"),
             SHOWN,
-            rollout={"max_new_tokens": 1},
+            rollout={"max_new_tokens": 1, "max_batch": 128},
             judge=judged_by(provider),
-            train=ON_POLICY | {"steps": 30, "group_size": 64, "learning_rate": 2e-3, "val_samples": 32},
+            train=ON_POLICY | {"steps": 40, "group_size": 64, "learning_rate": 4e-4},
         )
         steps = run(recipe)
         answers = tmp_path / "answers.jsonl"
@@ -104,7 +107,7 @@ def test_two_ranks_train_on_observed_images_and_replay_them_from_the_log(tmp_pat
         )
         assert_on_policy(run(recipe))
         shown = {tuple(request.images) for request in provider.requests}
-        assert (DRAWN["red.png"], DRAWN["blue.png"]) in shown and () in shown
+        assert shown == {(), (DRAWN["red.png"], DRAWN["blue.png"], DRAWN["blue.png"])}
 
         folder = tmp_path / "run"
         trained = load_file(folder / "adapter/adapter_model.safetensors")

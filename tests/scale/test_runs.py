@@ -32,6 +32,7 @@ LETTER = {"tasks": {"task": {"grader": "regex", "pattern": "e"}}}
 
 async def test_full_weights_on_two_ranks_outlast_an_outage_resume_on_one_and_merge(tiny_model, tmp_path):
     train = ON_POLICY | {"ranks_per_node": 2, "collective_seconds": 15, "learning_rate": 1e-3}
+    train |= {"prompts_per_step": 1, "group_size": 5}  # which two ranks cannot share evenly
     recipe = write_recipe(tmp_path, tiny_model, model={"tuning": "full"}, train=train)
     folder, judge = tmp_path / "run", FakeJudge()
 
@@ -105,14 +106,17 @@ async def test_vllm_samples_from_the_learners_new_weights_and_not_its_old_ones(t
 
 
 @pytest.mark.parametrize(
-    ("architecture", "settings", "optimizer"),
-    [("qwen3_moe", {}, "adamw"), ("llama", {"quantization": "nf4"}, "adamw8bit")],
+    ("architecture", "settings", "optimizer", "engine"),
+    [("qwen3_moe", {}, "adamw", "vllm"), ("llama", {"quantization": "nf4"}, "adamw8bit", "embedded")],
 )
-def test_a_mixture_of_experts_and_a_4_bit_model_learn(architecture, settings, optimizer, tmp_path):
+def test_a_mixture_of_experts_and_a_4_bit_model_learn(architecture, settings, optimizer, engine, tmp_path):
     model = save_tiny_model(tmp_path / "model", architecture)
     train = ON_POLICY | {"steps": 25, "group_size": 32, "optimizer": optimizer}
     lora = {"lora": {"rank": 64, "alpha": 64}}  # large enough for 8-bit moments
-    steps = run(write_recipe(tmp_path, model, model=settings | lora, judge=LETTER, train=train))
+    rollout = {"engine": engine, "vllm": VLLM_CPU}
+    steps = run(
+        write_recipe(tmp_path, model, model=settings | lora, rollout=rollout, judge=LETTER, train=train)
+    )
     assert_on_policy(steps)
     before, after = (fmean(step["reward_mean"] for step in part) for part in (steps[:3], steps[-3:]))
     print(f"reward {before:.2f} to {after:.2f}")

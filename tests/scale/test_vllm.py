@@ -23,6 +23,7 @@ from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_common.vision import load_vision
 from judgeloop_common.vllm_server import start_vllm
 from tests.support.models import (
+    SMOLVLM_TILE,
     VOCAB_SIZE,
     draw_image,
     save_random_adapter,
@@ -31,7 +32,14 @@ from tests.support.models import (
     small_smolvlm,
 )
 from tests.support.reference import load_reference
-from tests.support.services import VLLM_CPU, http_status, scrape, serving, wait_for
+from tests.support.services import (
+    VLLM_CPU,
+    VLLM_CPU_RELOADING_EXPERTS,
+    http_status,
+    scrape,
+    serving,
+    wait_for,
+)
 
 pytestmark = pytest.mark.scale
 
@@ -164,7 +172,7 @@ async def test_an_attached_mixture_of_experts_is_reloaded_and_watched_for_other_
     base = save_tiny_model(tmp_path / "base", "qwen3_moe")
     new = updated(base, tmp_path / "new", 1)
     flags, env = ["--logprobs-mode", "processed_logprobs"], {"VLLM_SERVER_DEV_MODE": "1"}
-    async with start_vllm(VllmLaunch(**VLLM_CPU), str(base), flags, env) as server:
+    async with start_vllm(VllmLaunch(**VLLM_CPU_RELOADING_EXPERTS), str(base), flags, env) as server:
         await post("/pause?mode=keep")  # as a service that was killed leaves it
         attach = {"url": server.url, "env": {"VLLM_API_KEY": server.api_key}}
         async with replica(tmp_path, base, "full", **attach) as (service, rollout):
@@ -241,10 +249,12 @@ async def test_qwen_vl_sees_images_under_an_adapter(tmp_path):
 async def test_smolvlm_sees_an_image_across_a_reload(tmp_path):
     base = small_smolvlm(tmp_path / "base")
     new = updated(base, tmp_path / "new", 1, noise=0.005)
-    prompt = pictured(base, RED, "Describe the image at length.")
+    prompt = pictured(base, draw_image(size=SMOLVLM_TILE), "Describe the image at length.")
     async with replica(tmp_path, base, "full") as (_, rollout):
-        first = (await sample(rollout, seeds=[1], max_new_tokens=2, **prompt)).token_ids
+        short = prompt | {"max_new_tokens": 4}
+        own, other = [(await sample(rollout, seeds=[seed], **short)).token_ids for seed in (1, 2)]
         load = rollout.load_weights(version(1), new)
-        # Seed 1 stops at its second token, and another goes on.
-        group = {"seeds": range(1, 4), "stop_token_ids": first[1:], "max_new_tokens": 24}
+        # Seed 1 stops within four tokens, and seed 2 goes on.
+        stop = next(token for token in own if token not in other)
+        group = {"seeds": [1, 2], "stop_token_ids": [stop], "max_new_tokens": 40}
         assert_switches(base, new, await across_a_load(rollout, load, **group, **prompt), **prompt)

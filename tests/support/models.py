@@ -12,6 +12,8 @@ SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2
 VOCAB_SIZE = 320
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM_TILE = (512, 512)
+"""Needs no resizing, which vLLM does with torchvision, and the tests' own environment with Pillow."""
 
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,

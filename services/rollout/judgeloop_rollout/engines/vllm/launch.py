@@ -31,6 +31,7 @@ _PROBE_PLACES = 16
 """Beyond the batch, so that a new version's probe does not wait for long samples to end."""
 _IMAGE_FLAGS = [
     "--enable-scale-out",  # the routes for token ids with images
+    "--no-mm-device-do-normalize",  # which skips what the processor's file leaves to its defaults
     *("--limit-mm-per-prompt", '{"video": 0}'),  # or memory is set aside for the largest video
     *("--allowed-media-domains", "none.invalid"),  # or it would fetch any URL that a chat request names
 ]
