@@ -9,7 +9,7 @@ import yaml
 from tests.support.harbor import REWARD, write_task
 from tests.support.models import save_random_adapter, save_tiny_model, save_tiny_vision_model
 from tests.support.runs import assert_on_policy, run, step_logs
-from tests.support.services import VLLM_CPU, VLLM_CPU_RELOADING_EXPERTS
+from tests.support.services import VLLM_CPU, VLLM_CPU_EXPERTS
 from tests.support.tool_servers import OPENENV_GAMES, OPENENV_VERSIONS, ROOT, Served, openenv_python
 
 pytestmark = pytest.mark.agents
@@ -74,7 +74,7 @@ def test_tasktrove_trains_all_weights_of_a_mixture_of_experts_on_two_ranks_and_t
         model={"name": str(save_tiny_model(tmp_path / "model", "qwen3_moe"))},
         data={"train": {"path": "tasks"}, "max_prompt_tokens": 256},
         environments={"terminal": {"sandbox": "bubblewrap", "max_tokens": 1000, "command_seconds": 2}},
-        rollout={"replicas": 2, "vllm": VLLM_CPU_RELOADING_EXPERTS | {"tensor_parallel": 1}},
+        rollout={"replicas": 2, "vllm": VLLM_CPU_EXPERTS | {"tensor_parallel": 1}},
         train={"nodes": 1, "ranks_per_node": 2},
     )
     assert [step["updates"] for step in steps] == [2, 2]

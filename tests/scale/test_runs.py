@@ -22,7 +22,7 @@ from tests.support.models import save_tiny_model
 from tests.support.provider import Provider
 from tests.support.reference import load_reference, reference_logprobs, relative_error
 from tests.support.runs import assert_on_policy, read_json, read_lines, run, write_recipe
-from tests.support.services import COMMAND, VLLM_CPU, judgeloop, serving, wait_for
+from tests.support.services import COMMAND, VLLM_CPU, VLLM_CPU_EXPERTS, judgeloop, serving, wait_for
 
 pytestmark = pytest.mark.scale
 
@@ -105,18 +105,23 @@ async def test_vllm_samples_from_the_learners_new_weights_and_not_its_old_ones(t
     assert new < 1e-4 and old > 0.05
 
 
+def test_vllm_serves_each_adapter_on_a_mixture_of_experts(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    rollout, train = {"engine": "vllm", "vllm": VLLM_CPU_EXPERTS}, ON_POLICY | {"group_size": 8}
+    assert_on_policy(
+        run(write_recipe(tmp_path, model, val_rows=0, rollout=rollout, judge=LETTER, train=train))
+    )
+
+
 @pytest.mark.parametrize(
-    ("architecture", "settings", "optimizer", "engine"),
-    [("qwen3_moe", {}, "adamw", "vllm"), ("llama", {"quantization": "nf4"}, "adamw8bit", "embedded")],
+    ("architecture", "settings", "optimizer"),
+    [("qwen3_moe", {}, "adamw"), ("llama", {"quantization": "nf4"}, "adamw8bit")],
 )
-def test_a_mixture_of_experts_and_a_4_bit_model_learn(architecture, settings, optimizer, engine, tmp_path):
+def test_a_mixture_of_experts_and_a_4_bit_model_learn(architecture, settings, optimizer, tmp_path):
     model = save_tiny_model(tmp_path / "model", architecture)
     train = ON_POLICY | {"steps": 25, "group_size": 32, "optimizer": optimizer}
     lora = {"lora": {"rank": 64, "alpha": 64}}  # large enough for 8-bit moments
-    rollout = {"engine": engine, "vllm": VLLM_CPU}
-    steps = run(
-        write_recipe(tmp_path, model, model=settings | lora, rollout=rollout, judge=LETTER, train=train)
-    )
+    steps = run(write_recipe(tmp_path, model, model=settings | lora, judge=LETTER, train=train))
     assert_on_policy(steps)
     before, after = (fmean(step["reward_mean"] for step in part) for part in (steps[:3], steps[-3:]))
     print(f"reward {before:.2f} to {after:.2f}")

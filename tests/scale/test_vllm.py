@@ -34,7 +34,7 @@ from tests.support.models import (
 from tests.support.reference import load_reference
 from tests.support.services import (
     VLLM_CPU,
-    VLLM_CPU_RELOADING_EXPERTS,
+    VLLM_CPU_EXPERTS,
     http_status,
     scrape,
     serving,
@@ -172,7 +172,7 @@ async def test_an_attached_mixture_of_experts_is_reloaded_and_watched_for_other_
     base = save_tiny_model(tmp_path / "base", "qwen3_moe")
     new = updated(base, tmp_path / "new", 1)
     flags, env = ["--logprobs-mode", "processed_logprobs"], {"VLLM_SERVER_DEV_MODE": "1"}
-    async with start_vllm(VllmLaunch(**VLLM_CPU_RELOADING_EXPERTS), str(base), flags, env) as server:
+    async with start_vllm(VllmLaunch(**VLLM_CPU_EXPERTS), str(base), flags, env) as server:
         await post("/pause?mode=keep")  # as a service that was killed leaves it
         attach = {"url": server.url, "env": {"VLLM_API_KEY": server.api_key}}
         async with replica(tmp_path, base, "full", **attach) as (service, rollout):
