@@ -17,7 +17,7 @@ def no_thread_setting(monkeypatch):
 
 
 def share(cores=8, gpus=(), **sections):
-    recipe = Recipe(run_dir="run", model={"name": "policy"}, data={"train": "train.jsonl"}, **sections)
+    recipe = Recipe(run_dir="run", data={"train": "train.jsonl"}, **{"model": {"name": "policy"}} | sections)
     return share_out(recipe, cores, list(gpus))
 
 

@@ -156,6 +156,6 @@ def test_a_frozen_trainer_does_not_hang_the_command(tiny_model, tmp_path):
 
 
 def test_status_never_says_running_of_a_run_that_does_not_answer(tmp_path):
-    (tmp_path / "summary.json").write_text('{"status": "running"}')
+    (tmp_path / "summary.json").write_text('{"format_version": 1, "status": "running"}')
     assert "does not answer" in one_message(judgeloop("status", tmp_path), 75)
     assert "no run folder" in one_message(judgeloop("status", tmp_path / "missing"), 2)
