@@ -52,16 +52,16 @@ def row(name: str, field: FieldInfo) -> str:
 
 def tables(section: type[BaseModel], path: str, shown: set[Any]) -> Iterator[str]:
     section.model_rebuild()
-    shown.add(section)
     rows = [row(name, field) for name, field in section.model_fields.items()]
     yield "\n".join(
         [f"## {title(section, path)}\n", "| Key | Default | Meaning |", "| --- | --- | --- |", *rows]
     )
     for name, field in section.model_fields.items():
         named = any(typing.get_origin(part) is dict for part in parts(field.annotation))
-        for inner in sections_in(field):
-            if inner not in shown:
-                yield from tables(inner, f"{path}.{name}{'.NAME' if named else ''}".lstrip("."), shown)
+        fresh = [inner for inner in dict.fromkeys(sections_in(field)) if inner not in shown]
+        shown.update(fresh)  # or one could appear below its sibling, as a grader below `weighted`
+        for inner in fresh:
+            yield from tables(inner, f"{path}.{name}{'.NAME' if named else ''}".lstrip("."), shown)
 
 
 if __name__ == "__main__":

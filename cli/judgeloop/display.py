@@ -51,7 +51,7 @@ class StepLines:
             f"  reward {reward(metrics['reward_mean'])}"
             f"  {metrics['tokens_per_second']:5.0f} tokens/s  {duration(left):>6} left"
             f"  {idle_summary(metrics['compute_seconds'], idle, causes=2)}"
-        )
+        ) + ("" if metrics["updates"] else "  no update")
 
 
 class RunFollower:

@@ -18,6 +18,8 @@ from judgeloop_common.errors import InputError, require_extra, summarize
 log = logging.getLogger(__name__)
 
 transformers.utils.logging.disable_progress_bar()
+# As PEFT imports it, it warns that it lacks an optional kernel, and advises trusting remote code.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 VISION_PROCESSORS = {
     "idefics3": "Idefics3Processor",

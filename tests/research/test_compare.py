@@ -31,7 +31,7 @@ def results(cli, *arguments):
 def test_the_interval_agrees_with_the_normal_one():
     # Half ones and half zeros: the standard error of 400 is 0.025.
     assert bootstrap_interval([0, 1] * 200) == pytest.approx((0.5 - 0.049, 0.5 + 0.049), abs=0.003)
-    assert bootstrap_interval([1]) is None
+    assert bootstrap_interval(range(9)) is None
 
 
 def test_pairing_finds_a_gain_that_the_spread_between_rows_hides(cli, scores):
@@ -41,6 +41,7 @@ def test_pairing_finds_a_gain_that_the_spread_between_rows_hides(cli, scores):
     first, second = results(cli, scores("base", base), scores("tuned", tuned))
     assert second["interval"][0] < first["score"]
     assert [second["difference"], *second["difference_interval"]] == pytest.approx([0.02] * 3)
+    assert "+0.020 [+0.020, +0.020]" in cli("compare", "base", "tuned")
 
 
 def test_a_failed_verdict_is_no_score_and_tasks_are_shown_apart(cli, scores):
@@ -54,7 +55,7 @@ def test_a_failed_verdict_is_no_score_and_tasks_are_shown_apart(cli, scores):
     ]
     table = cli("compare", base, tuned)
     assert "[bold]base" in table
-    assert "+0.375 [+0.250, +0.500]" in table
+    assert "+0.375 [too few]" in table
     assert table.endswith("has a score for them: 1\n")
 
 

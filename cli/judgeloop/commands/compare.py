@@ -46,7 +46,7 @@ def compare(
 
 def _model_lines(results: Sequence["ModelResult"]) -> list[str]:
     def spread(value: float | None, interval: tuple[float, float] | None, sign: str) -> str:
-        bounds = f" [{interval[0]:{sign}.3f}, {interval[1]:{sign}.3f}]" if interval else ""
+        bounds = f" [{interval[0]:{sign}.3f}, {interval[1]:{sign}.3f}]" if interval else " [too few]"
         return "baseline" if value is None else f"{value:{sign}.3f}{bounds}"
 
     table = [["task", "model", "rows", "score [95%]", "difference [95%]", "tokens", "truncated"]]

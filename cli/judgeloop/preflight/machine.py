@@ -55,9 +55,10 @@ def require_closed_doors(recipe: Recipe) -> None:
 
 def require_data_files(recipe: Recipe) -> None:
     """The commonest fault, found before the seconds that importing torch takes."""
-    for path in (source.path for source in (*recipe.data.train, *(recipe.data.val or ()))):
-        if not (path.startswith(HUB_PREFIX) or Path(path).exists() or glob.glob(path, recursive=True)):  # noqa: PTH207
-            raise InputError(f"There is no data file {path}.")
+    for key, sources in (("train", recipe.data.train), ("val", recipe.data.val or ())):
+        for path in (source.path for source in sources):
+            if not (path.startswith(HUB_PREFIX) or Path(path).exists() or glob.glob(path, recursive=True)):  # noqa: PTH207
+                raise InputError(f"There is no data file or folder {path}. Put it there, or set data.{key}.")
 
 
 def vllm_launches(recipe: Recipe) -> dict[str, VllmLaunch]:

@@ -1,17 +1,24 @@
 """The recipe's `kubernetes` section, which only `judgeloop launch kubernetes` reads."""
 
+import re
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from judgeloop_common.recipe.base import RecipePath, Section
 
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 
 
+def _registry(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9._:/-]*[a-z0-9])?", name):
+        raise ValueError("give a host and path in lower case, such as ghcr.io/owner.")
+    return name
+
+
 class KubernetesConfig(Section):
-    registry: Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9._:/-]*[a-z0-9])?$")] | None = None
-    """Where you pushed the images, such as ghcr.io/OWNER. It has no default."""
+    registry: Annotated[str, AfterValidator(_registry)] | None = None
+    """Where you pushed the images, such as ghcr.io/owner. It has no default."""
     tag: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "latest"
     """The images' tag."""
     namespace: ObjectName | None = None

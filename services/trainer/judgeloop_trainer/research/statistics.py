@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 _RESAMPLES = 10_000
+_FEWEST_ROWS = 10
+"""With fewer, an interval would be far too narrow."""
 _EMA_SPAN = 5
 _SLOPE_STEPS = 10
 
 
 def bootstrap_interval(values: Sequence[float]) -> tuple[float, float] | None:
     """The 95% percentile interval of the mean. Given each row's difference, it is the paired interval."""
-    if len(values) < 2:
+    if len(values) < _FEWEST_ROWS:
         return None
     population, generator = np.asarray(values), np.random.default_rng(0)
     means = [generator.choice(population, len(population)).mean() for _ in range(_RESAMPLES)]
