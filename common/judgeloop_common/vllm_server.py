@@ -82,8 +82,8 @@ class VllmServer:
             sys.stderr.write(text)
             *lines, partial_line = (partial_line[-2000:] + text).split("\n")
             for line in lines:
-                # The engine's error is the cause. The front end's, which follows, only points back to it.
-                if (found := _EXCEPTION.search(line[:2000])) and "See root cause above" not in line:
+                # The errors that follow the worker's only point back to it, as "the root cause".
+                if (found := _EXCEPTION.search(line[:2000])) and "root cause" not in line:
                     self._cause = found[0]
 
 

@@ -140,7 +140,11 @@ def test_a_port_in_use_gives_one_message(tiny_model, tmp_path):
     ("cause", "code"), [("RuntimeError: no CUDA device", 75), ("error: unknown flag", 2)]
 )
 def test_a_service_that_dies_at_start_gives_one_message(tiny_model, tmp_path, cause, code):
-    dying = {"command": ["sh", "-c", f"echo '{cause}'; exit 3"]}
+    pointers = [  # as vLLM's engine and front end add them
+        "RuntimeError: Engine core initialization failed. See root cause above.",
+        "EngineDeadError: EngineCore encountered an issue. See stack trace (above) for the root cause.",
+    ]
+    dying = {"command": ["sh", "-c", "".join(f"echo '{line}'; " for line in (cause, *pointers)) + "exit 3"]}
     result = judgeloop("run", write_recipe(tmp_path, tiny_model, rollout={"engine": "vllm", "vllm": dying}))
     assert f"vLLM exited with code 3: {cause.removeprefix('error: ')}" in one_message(result, code)
 

@@ -21,7 +21,8 @@ VLLM_CPU = {
         os.environ.get("VLLM_PYTHON", str(Path(__file__).parents[2] / ".venv-vllm/bin/python")),
         *("-m", "vllm.entrypoints.launchers.api_server.entry"),
     ],
-    "args": ["--enforce-eager", "--dtype", "float32"],
+    # On a CPU, vLLM dies when it splits a seeded request's prompt: it rewinds the generator as if on CUDA.
+    "args": ["--enforce-eager", "--dtype", "float32", "--no-enable-chunked-prefill"],
     "env": {
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
