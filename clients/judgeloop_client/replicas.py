@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from judgeloop_client.channel import ServiceChannel
 from judgeloop_client.endpoints import Endpoint, find_endpoint
 from judgeloop_common.announcement import announced_in
-from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, cause_of
 from judgeloop_common.rpc import STARTING
 
 log = logging.getLogger(__name__)
@@ -146,7 +146,7 @@ class ReplicaSet(Generic[ClientT, InfoT]):
         try:
             announced = announced_in(source, self._service)
         except OSError as error:
-            raise UnavailableError(f"Cannot read the discovery folder {source}: {error.strerror}.") from None
+            raise UnavailableError(f"Cannot read the discovery folder {source}: {cause_of(error)}.") from None
         if not announced:
             raise UnavailableError(f"No {self._service} service has announced itself in {source}.")
         return [

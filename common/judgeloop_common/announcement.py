@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.files import require_known_format, write_atomically
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ class Announcement:
             write_atomically(path, json.dumps({"format_version": FORMAT_VERSION} | asdict(self)) + "\n")
         except OSError as error:
             raise InputError(
-                f"Cannot announce the {self.service} service in {path}: {error.strerror}."
+                f"Cannot announce the {self.service} service in {path}: {cause_of(error)}."
             ) from None
 
     @classmethod

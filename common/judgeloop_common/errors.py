@@ -36,3 +36,8 @@ def summarize(error: BaseException) -> str:
     """A library's exception as one line."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def cause_of(error: OSError) -> str:
+    """The system's words without the path, or a library's own when it gives no error number."""
+    return error.strerror or summarize(error)

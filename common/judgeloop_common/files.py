@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark is a prefix of this one
@@ -33,7 +33,7 @@ def read_text(path: Path, what: str) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read the {what} {path}: {cause_of(error)}.") from None
     declared = declared_encoding(raw[:4])
     for encoding in [declared] if declared else ["utf-8", "cp1252"]:
         try:

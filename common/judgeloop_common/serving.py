@@ -30,7 +30,7 @@ from judgeloop_common.auth import (
     open_routes,
     refuse_open_door,
 )
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.gpu import GpuCollector
 from judgeloop_common.recipe.base import ANY_PORT_VARIABLE, Listener
 from judgeloop_common.rpc import INSTANCE_HEADER, SERVER_OPTIONS, STARTING, join_address
@@ -161,7 +161,7 @@ class Server:
         try:
             opened = socket.create_server((host, port), family=family, backlog=4096)
         except OSError as error:
-            cause = (error.strerror or str(error)).partition(" (while")[0]
+            cause = cause_of(error).partition(" (while")[0]
             raise InputError(
                 f"The {self.name} service cannot listen on {join_address(host, port)}: {cause}. "
                 f"Choose another {self.name}.{key} or {self.name}.host."

@@ -1,6 +1,7 @@
 """A crash wastes no sample and no verdict, and a resumed run is the same run."""
 
 import asyncio
+import contextlib
 import errno
 import itertools
 import json
@@ -44,6 +45,15 @@ def logged_verdicts(run_dir):
     return {f"train-{group}-{sample.index}" for group, sample in samples if sample.verdict}
 
 
+def snapshot(source, target):
+    """Copy a folder from which a thread may be removing an old checkpoint at this moment."""
+    for _ in range(20):
+        with contextlib.suppress(shutil.Error):
+            return shutil.copytree(source, target)
+        shutil.rmtree(target)
+    raise AssertionError(f"{source} keeps changing")
+
+
 async def crashed_copies(rig, monkeypatch, overrides, count, seed):
     """Run to the end, and return copies of the folder as a kill -9 would have left it at random writes."""
     source, append, written = rig.run_dir, jsonl.append, itertools.count()
@@ -52,7 +62,7 @@ async def crashed_copies(rig, monkeypatch, overrides, count, seed):
 
     def append_and_copy(path, record):
         if (moment := next(written)) in moments:
-            copies.append(shutil.copytree(source, source.with_name(f"{source.name}-{moment}")))
+            copies.append(snapshot(source, source.with_name(f"{source.name}-{moment}")))
             line = json.dumps(record).encode()
             with (copies[-1] / path.relative_to(source)).open("ab") as file:
                 file.write(line[: stream.choice([0, len(line) // 2, len(line)])])  # never its line end
@@ -188,6 +198,15 @@ async def test_a_full_disk_during_a_save_leaves_the_last_checkpoint_and_says_so(
     assert names == ["global_step_1", "global_step_2", "latest_checkpointed_iteration.txt"]
     del rig.learner.before["save"]
     assert len(await rig.train(*overrides)) == len(adapter(rig).splitlines()) == 4
+
+
+async def test_a_failed_save_without_an_error_number_still_names_its_cause(rig):
+    async def fail():
+        raise OSError("the bucket is read-only")
+
+    rig.learner.before["save"] = fail
+    with pytest.raises(UnavailableError, match=r"Cannot save .*: the bucket is read-only\."):
+        await rig.train("train={steps: 2, save_every: 1}")
 
 
 async def test_a_failure_between_the_updates_of_a_step_saves_no_half_step(rig):

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from judgeloop.display import say
-from judgeloop_common.errors import InputError, require_extra
+from judgeloop_common.errors import InputError, cause_of, require_extra
 from judgeloop_common.files import write_atomically
 
 
@@ -65,7 +65,7 @@ def _writing(path: Path, option: str) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give {option} another place.") from None
+        raise InputError(f"Cannot write {path}: {cause_of(error)}. Give {option} another place.") from None
     say(f"Wrote {path}")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from judgeloop.needs import require_gpus
 from judgeloop.preflight.report import Report, size
 from judgeloop_common.auth import refuse_open_door
-from judgeloop_common.errors import InputError, require_extra, summarize
+from judgeloop_common.errors import InputError, cause_of, require_extra, summarize
 from judgeloop_common.gpu import visible_gpus
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import VllmBackend
@@ -27,7 +27,7 @@ def require_write_access(run_dir: Path) -> None:
         tempfile.TemporaryFile(dir=_nearest_existing(run_dir)).close()
     except OSError as error:
         raise InputError(
-            f"Cannot write to the run folder {run_dir}: {error.strerror}. Set run_dir."
+            f"Cannot write to the run folder {run_dir}: {cause_of(error)}. Set run_dir."
         ) from None
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from judgeloop_client.judge_pool import JudgePool
 from judgeloop_client.replicas import ReplicaSet, Source
 from judgeloop_client.rollout_rpc import RolloutRpc
-from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, cause_of
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.serving import Server
 from judgeloop_common.v1 import trainer_pb2, trainer_pb2_grpc
@@ -54,7 +54,7 @@ async def serve(recipe: Recipe, learner_opener: LearnerOpener = open_learner) ->
         log.info("%s", stopped)
     except OSError as error:
         raise UnavailableError(
-            f"Cannot write to {error.filename or recipe.run_dir}: {error.strerror}. "
+            f"Cannot write to {error.filename or recipe.run_dir}: {cause_of(error)}. "
             "The run is intact up to there: mend that, and run the same command again."
         ) from None
 

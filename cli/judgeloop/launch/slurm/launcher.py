@@ -14,7 +14,7 @@ from judgeloop.launch.slurm.jobs import TRAINER, plan_jobs
 from judgeloop.launch.slurm.scripts import Scripts
 from judgeloop.launch.slurm.snapshot import new_folder, write_snapshot
 from judgeloop_common.auth import TOKEN_VARIABLE, environment_token
-from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.errors import InputError, UnavailableError, cause_of
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.loading import default_run_dir
 
@@ -31,7 +31,7 @@ def launch(path: Path, recipe: Recipe, *, dry_run: bool) -> None:
     try:
         folder = new_folder(scratch / "launches" / name)
     except OSError as error:
-        raise InputError(f"Cannot write to {scratch}: {error.strerror}. Set slurm.scratch.") from None
+        raise InputError(f"Cannot write to {scratch}: {cause_of(error)}. Set slurm.scratch.") from None
     scripts, submitted = Scripts(recipe, name, folder, jobs), False
     try:
         write_snapshot(scripts, scripts.python(scratch, path.resolve().parent))
@@ -48,7 +48,7 @@ def launch(path: Path, recipe: Recipe, *, dry_run: bool) -> None:
             _submit(controller, scripts, token)
             submitted = True
     except OSError as error:
-        raise InputError(f"Cannot prepare the launch: {error.filename}: {error.strerror}.") from None
+        raise InputError(f"Cannot prepare the launch: {error.filename}: {cause_of(error)}.") from None
     finally:
         if not submitted:
             shutil.rmtree(folder, ignore_errors=True)

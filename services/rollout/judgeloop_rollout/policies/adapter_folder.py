@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def adapter_folder(parent: Path | None) -> Iterator[Path]:
                 parent.mkdir(parents=True, exist_ok=True)
             own = tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
         except OSError as error:
-            raise InputError(f"rollout.adapter_dir: cannot write to {parent}: {error.strerror}.") from None
+            raise InputError(f"rollout.adapter_dir: cannot write to {parent}: {cause_of(error)}.") from None
         folder = Path(stack.enter_context(own))
         if parent is not None:
             folder.chmod(0o755)  # an attached server may run as another user

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
 
-from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
+from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, cause_of
 from judgeloop_common.peft_files import CONFIG_FILE, WEIGHTS_FILE, require_plain_lora
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_rollout.engines import Engine
@@ -136,7 +136,7 @@ async def _store(header: pb.PolicyHeader, chunks: AsyncIterator[bytes], folder: 
                 file.write(chunk)
     except OSError as error:
         raise UnavailableError(
-            f"Cannot write to {folder}: {error.strerror}. See rollout.adapter_dir."
+            f"Cannot write to {folder}: {cause_of(error)}. See rollout.adapter_dir."
         ) from None
     if digest.hexdigest() != header.adapter.sha256:
         raise InputError("The adapter's bytes do not match its checksum.")

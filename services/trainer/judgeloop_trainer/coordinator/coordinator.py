@@ -16,7 +16,7 @@ import logging
 import time
 from pathlib import Path
 
-from judgeloop_common.errors import JudgeloopError, UnavailableError
+from judgeloop_common.errors import JudgeloopError, UnavailableError, cause_of
 from judgeloop_common.files import sync_folder
 from judgeloop_trainer import schedule
 from judgeloop_trainer.coordinator.admission import Admission, RowStream, Step
@@ -140,7 +140,7 @@ class Coordinator:
                         await self._learner.save(folder)
                 except OSError as error:
                     raise UnavailableError(
-                        f"Cannot save {checkpoints.path(step)}: {error.strerror}. Earlier checkpoints and "
+                        f"Cannot save {checkpoints.path(step)}: {cause_of(error)}. Earlier checkpoints and "
                         "the log are intact: make room, and run the same command again."
                     ) from None
                 log.info("Saved %s", checkpoints.path(step))
@@ -170,7 +170,7 @@ class Coordinator:
         try:
             self._set_state("stopped" if isinstance(error, Stopped) else "failed", reason=str(error))
         except OSError as obstacle:
-            log.warning("Cannot write summary.json: %s", obstacle.strerror)
+            log.warning("Cannot write summary.json: %s", cause_of(obstacle))
 
     def _set_state(self, state: str, reason: str | None = None) -> None:
         self._progress.set_state(state)

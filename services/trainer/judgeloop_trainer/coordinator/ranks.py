@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any, NoReturn, cast
 
-from judgeloop_common.errors import InputError, UnavailableError
+from judgeloop_common.errors import InputError, UnavailableError, cause_of
 from judgeloop_common.processes import describe_exit
 from judgeloop_common.recipe import Recipe
 from judgeloop_trainer import nodes
@@ -175,7 +175,7 @@ def _listen(host: str) -> socket.socket:
     try:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise InputError(f"Cannot listen for the learner's ranks on {host}: {error.strerror}.") from None
+        raise InputError(f"Cannot listen for the learner's ranks on {host}: {cause_of(error)}.") from None
     listener.setblocking(False)
     return listener
 

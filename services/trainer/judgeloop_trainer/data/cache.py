@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.files import sync, write_atomically
 from judgeloop_trainer.data.image_cells import locate
 
@@ -82,7 +82,7 @@ def cached_table(images: NamedImages, settings: Any, batches: Iterator[pa.Record
         return _publish(partial, table_path(images))
     except OSError as error:
         raise InputError(
-            f"Cannot write the tokenised data to {folder}: {error.strerror or summarize(error)}. "
+            f"Cannot write the tokenised data to {folder}: {cause_of(error)}. "
             "Set JUDGELOOP_CACHE_DIR to a folder that you can write to and that has room."
         ) from None
     finally:
@@ -109,7 +109,7 @@ def _hash(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {cause_of(error)}.") from None
 
 
 def _open(path: Path) -> pa.Table:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, cause_of, summarize
 from judgeloop_trainer.data import harbor_tasks
 from judgeloop_trainer.data.csv_rows import read_csv
 from judgeloop_trainer.data.json_rows import read_json
@@ -45,7 +45,7 @@ def read_records(name: str, path: Path, expected: Collection[str]) -> Iterator[t
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or summarize(error)}.") from None
+        raise InputError(f"Cannot read {name}: {cause_of(error)}.") from None
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.files import sync
 from judgeloop_trainer.data.cache import cache_folder
 from judgeloop_trainer.environments.harbor.archives import Files, as_tar, read_archive, read_folder
@@ -29,7 +29,7 @@ def store_folder(folder: Path) -> Path:
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {error.filename or folder}: {cause_of(error)}.") from None
 
 
 def row_of_archive(archive: Any) -> dict[str, str]:
@@ -71,6 +71,6 @@ def _store(files: Files) -> Path:
         return partial.replace(path)
     except OSError as error:
         raise InputError(
-            f"Cannot write to {path.parent}: {error.strerror or summarize(error)}. "
+            f"Cannot write to {path.parent}: {cause_of(error)}. "
             "Set JUDGELOOP_CACHE_DIR to a folder that you can write to and that has room."
         ) from None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.images import decode_inline
 from judgeloop_common.pixels import plain_image
 
@@ -79,4 +79,4 @@ def _read(source: ImageSource, folder: Path) -> bytes:
             raise InputError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB. Scale it down.")
         return path.read_bytes()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"cannot read {path}: {cause_of(error)}.") from None

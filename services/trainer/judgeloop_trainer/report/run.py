@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, cause_of, summarize
 from judgeloop_common.files import read_text, require_known_format
 from judgeloop_trainer.run_folder import jsonl, versions
 
@@ -119,7 +119,7 @@ def understood(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {cause_of(error)}.") from None
     except (ValueError, KeyError, TypeError, yaml.YAMLError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else summarize(error)
         raise InputError(f"{path} is not as judgeloop wrote it ({fault}). Restore it from a copy.") from None

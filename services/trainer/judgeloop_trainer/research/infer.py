@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from judgeloop_client.rollout_rpc import RolloutRpc
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_common.v1 import rollout_pb2 as pb
@@ -187,7 +187,7 @@ def _keep_images(row: Row, folder: Path) -> None:
     try:
         store_pictures(row.images, folder)
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. The same command resumes.") from None
+        raise InputError(f"Cannot write to {folder}: {cause_of(error)}. The same command resumes.") from None
 
 
 def _digest(value: Any) -> str:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 from judgeloop_trainer.run_folder.image_files import image_path, read_image
 
 VERSION = 1
@@ -80,7 +80,7 @@ class ResultFile:
             self._file.flush()
         except OSError as error:
             raise InputError(
-                f"Cannot write {self.path}: {error.strerror}. The same command resumes."
+                f"Cannot write {self.path}: {cause_of(error)}. The same command resumes."
             ) from None
 
 
@@ -107,7 +107,7 @@ def _opened(path: Path, mode: str) -> Iterator[IO[bytes]]:
     try:
         file = path.open(mode)
     except OSError as error:
-        raise InputError(f"Cannot open {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot open {path}: {cause_of(error)}.") from None
     try:
         yield file
     finally:

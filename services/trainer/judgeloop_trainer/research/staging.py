@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.errors import InputError, cause_of
 
 
 @contextmanager
@@ -26,4 +26,4 @@ def staging(*targets: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
-        raise InputError(f"Cannot write {targets[0]}: {error.strerror or summarize(error)}.") from None
+        raise InputError(f"Cannot write {targets[0]}: {cause_of(error)}.") from None

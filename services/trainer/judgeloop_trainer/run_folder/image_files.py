@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 
 IMAGES = "images"
 """The folder beside the logs."""
@@ -22,7 +22,9 @@ def read_image(path: Path) -> bytes:
     try:
         file = path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read the image {path}: {error.strerror}. Restore it from a copy.") from None
+        raise InputError(
+            f"Cannot read the image {path}: {cause_of(error)}. Restore it from a copy."
+        ) from None
     if not hashlib.sha256(file).hexdigest().startswith(path.stem):
         raise InputError(f"The image {path} has changed. Restore it from a copy.")
     return file

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from judgeloop_common.errors import InputError
+from judgeloop_common.errors import InputError, cause_of
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,9 @@ def exclusive(folder: Path, holder: str = "trainer") -> Iterator[None]:
         (folder / "services").mkdir(parents=True, exist_ok=True)
         file = (folder / "services" / f"{holder}.lock").open("a")
     except OSError as error:
-        raise InputError(f"Cannot write to the run folder {folder}: {error.strerror}. Set run_dir.") from None
+        raise InputError(
+            f"Cannot write to the run folder {folder}: {cause_of(error)}. Set run_dir."
+        ) from None
     with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -28,6 +30,6 @@ def exclusive(folder: Path, holder: str = "trainer") -> Iterator[None]:
             ) from None
         except OSError as error:
             log.warning(
-                "%s cannot be locked (%s), so see that only one trainer uses it.", folder, error.strerror
+                "%s cannot be locked (%s), so see that only one trainer uses it.", folder, cause_of(error)
             )
         yield

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from subprocess import PIPE
 
-from judgeloop_common.errors import UnavailableError
+from judgeloop_common.errors import UnavailableError, cause_of
 from judgeloop_trainer.environments.harbor.sandbox import MAX_OUTPUT_BYTES
 
 _CLOSE_SECONDS = 30
@@ -114,4 +114,4 @@ def _kill_group(pid: int) -> None:
 
 
 def _cannot_start(argv: Sequence[str], error: OSError) -> UnavailableError:
-    return UnavailableError(f"Cannot start {argv[0]}: {error.strerror}.")
+    return UnavailableError(f"Cannot start {argv[0]}: {cause_of(error)}.")
