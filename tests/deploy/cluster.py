@@ -27,7 +27,7 @@ DefMemPerCPU=100
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MinJobAge=3600
-ReturnToService=2
+ReturnToService=1
 GresTypes=gpu
 NodeName=node[1-2] CPUs=32 RealMemory=64000 Gres=gpu:2
 PartitionName=cpu Nodes=ALL Default=YES State=UP
