@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from judgeloop_judge.backends.dispatch import Dispatcher
+from judgeloop_judge.backends.gate import Gate
 from judgeloop_judge.backends.hedging import HedgePolicy, race
 from judgeloop_judge.judge import QUEUE_FULL
 from tests.judge.harness import RUBRIC, judging, result, until
@@ -42,6 +44,20 @@ async def test_a_call_sent_before_the_delay_was_known_is_hedged():
     delays = iter([None])
     copy = await race(first, lambda: next(delays, 0.5), lambda: asyncio.create_task(asyncio.sleep(0, "copy")))
     assert copy == "copy"
+
+
+async def test_calls_queued_in_a_long_turn_of_the_event_loop_do_not_leave_at_once():
+    gate = Gate(256)
+    dispatcher = Dispatcher([gate])
+
+    async def in_flight_when_sent():
+        time.sleep(1 / gate.pace.rate)  # so slow to prepare that the rate never holds a call back
+        await dispatcher.acquire(tokens=0, preferred=0, first=False)
+        await asyncio.sleep(0)
+        return gate.in_flight
+
+    seen = await asyncio.gather(*(in_flight_when_sent() for _ in range(100)))
+    assert seen[0] <= 16 and seen[-1] == 100
 
 
 async def test_burst_against_a_provider_that_takes_32_at_once():

@@ -11,6 +11,8 @@ from judgeloop_judge.backends.gate import Gate, Ticket
 
 Admission = tuple[int, Ticket]
 """The index of the gate that a call has entered and must `release`, and its ticket."""
+_CALLS_PER_TURN = 8
+"""Nothing is sent or heard during a turn of the event loop, so all that a long one admits leaves at once."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Dispatcher:
         self.waiting = 0
         self._queue: deque[_Waiter] = deque()
         self._timer: asyncio.TimerHandle | None = None
+        self._admitted_this_turn = 0
         self._loop = asyncio.get_running_loop()
 
     async def acquire(self, tokens: int, preferred: int, *, first: bool) -> Admission:
@@ -68,16 +71,25 @@ class Dispatcher:
                 return index, gate.enter(now, tokens)
         return None
 
+    def _next_turn(self) -> None:
+        self._admitted_this_turn = 0
+        self._admit()
+
     def _admit(self) -> None:
         if self._timer:
             self._timer.cancel()
         while self._queue:
+            if self._admitted_this_turn == _CALLS_PER_TURN:
+                return
             waiter = self._queue[0]
             if not waiter.admitted.done():
                 admission = self._enter(waiter.tokens, waiter.preferred)
                 if admission is None:
                     break
                 waiter.admitted.set_result(admission)
+                self._admitted_this_turn += 1
+                if self._admitted_this_turn == 1:
+                    self._loop.call_soon(self._next_turn)
             self._queue.popleft()
         if self._queue and (when := min(gate.opens_at() for gate in self.gates)) < math.inf:
             self._timer = self._loop.call_at(when, self._admit)
