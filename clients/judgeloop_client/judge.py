@@ -1,11 +1,13 @@
-"""The clients of the judge service. They keep no connection, so any thread, loop or fork can share one."""
+"""The clients of the judge service. They keep no connection, so they can be shared, forked and pickled."""
 
 import asyncio
 import io
 import json
 import math
 import os
+import random
 import re
+import ssl
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
@@ -13,9 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-import tenacity
-
-from judgeloop_client.endpoints import tls_context
+from judgeloop_client.tls import private_roots, tls_context
 from judgeloop_common import clock
 from judgeloop_common.errors import InputError, UnavailableError, summarize
 from judgeloop_common.images import DEFAULT_MAX_PIXELS, data_url
@@ -33,6 +33,8 @@ _ROUTE = re.compile(r"/(v1(/reward(/batch|/group)?)?|get_reward\w*|openrlhf/rewa
 """Matches a route of the judge at the end of REWARD_URL. Any other path is a gateway's prefix."""
 _CALL_SECONDS = 3600.0
 """The judge's own deadline bounds a call. This one is for a judge that hangs."""
+_JITTER = random.SystemRandom()
+"""The shared generator is the trainer's, which has seeded it."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,13 @@ class AsyncJudgeClient:
             raise InputError(f"`{url}` is not the URL of a judge. Give one such as {_DEFAULT_URL}.")
         self._url = f"{parts.scheme}://{parts.netloc}{_ROUTE.sub('', parts.path.rstrip('/'))}"
         self._token = token
-        self._tls = tls_context() if self._url.startswith("https:") else None
         self._wait_seconds = wait_seconds
+        self._roots = private_roots() if parts.scheme == "https" else None
+        self._tls()  # a wrong certificate is reported now, and not after the first generation
+
+    def _tls(self) -> ssl.SSLContext | Literal[True]:
+        """Return aiohttp's `ssl` argument. The client does not hold it, since it cannot be pickled."""
+        return tls_context(self._roots) if self._url.startswith("https:") else True
 
     async def score(
         self,
@@ -117,25 +124,16 @@ class AsyncJudgeClient:
 
     async def _post_with_retries(self, route: str, data: bytes) -> Any:
         """Post until the judge answers, or until `wait_seconds` have passed since the first failure."""
-        first_failure: float | None = None
-
-        def has_waited_enough(_: tenacity.RetryCallState) -> bool:
-            # Not stop_after_delay, which would count the time that a call was served before it broke off.
-            nonlocal first_failure
-            if first_failure is None:
-                first_failure = clock.now()
-            return clock.now() - first_failure >= self._wait_seconds
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(ConnectionError),
-            wait=tenacity.wait_random_exponential(multiplier=0.25, min=0.125, max=5),
-            stop=has_waited_enough,
-            reraise=True,
-        )
-        try:
-            return await retrying(self._post, route, data)
-        except ConnectionError as error:
-            raise UnavailableError(f"The judge at {self._url} is unavailable: {error}") from None
+        give_up_at, longest_pause = math.inf, 0.25
+        while True:
+            try:
+                return await self._post(route, data)
+            except ConnectionError as error:
+                give_up_at = min(give_up_at, clock.now() + self._wait_seconds)
+                if clock.now() >= give_up_at:
+                    raise UnavailableError(f"The judge at {self._url} is unavailable: {error}") from None
+            await asyncio.sleep(_JITTER.uniform(0.125, longest_pause))
+            longest_pause = min(2 * longest_pause, 5)
 
     async def _post(self, route: str, data: bytes) -> Any:
         """Post once. Raises `ConnectionError` if trying again may help."""
@@ -149,12 +147,12 @@ class AsyncJudgeClient:
         try:
             async with (
                 aiohttp.ClientSession(headers=headers, timeout=timeout) as http,
-                http.post(self._url + route, data=data, ssl=self._tls or True) as reply,
+                http.post(self._url + route, data=data, ssl=self._tls()) as reply,
             ):
                 status, body = reply.status, await reply.read()
         except aiohttp.ClientError as error:
             raise ConnectionError(summarize(error)) from None
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise UnavailableError(
                 f"The judge at {self._url} gave no answer in {_CALL_SECONDS:g} s."
             ) from None

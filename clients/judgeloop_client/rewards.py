@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from judgeloop_client.judge import WAIT_SECONDS, AsyncJudgeClient, Verdict, run_blocking
@@ -42,7 +42,10 @@ async def verl_reward_async(
     `extra_info["prompt"]` or `extra_info["question"]`.
     """
     extra = dict(extra_info or {})
-    prompt = next((extra[key] for key in ("prompt", "question") if extra.get(key) is not None), "")
+    prompt = next((extra[key] for key in ("prompt", "question") if extra.get(key) is not None), None)
+    if prompt is None:
+        prompt = ""
+        _warn_once_of_no_prompt(str(data_source))
     verdict = await AsyncJudgeClient(url, token=token, wait_seconds=wait_seconds).score(
         solution_str, prompt=prompt, task=task or data_source, reference=ground_truth, extra=extra
     )
@@ -51,6 +54,15 @@ async def verl_reward_async(
         raise error(f"The judge gave no score: {verdict.reason}")
     # verl needs the same keys from every sample, which the verdict's components are not.
     return {"score": verdict.score, "rejected": float(verdict.status == "rejected")}
+
+
+@cache
+def _warn_once_of_no_prompt(data_source: str) -> None:
+    log.warning(
+        "Rows of `%s` have no extra_info['prompt'] or extra_info['question'], so the judge sees their "
+        "responses without the prompt. Add one to the rows, which may be empty if the task needs none.",
+        data_source,
+    )
 
 
 def verl_reward(
@@ -83,21 +95,56 @@ def trl_reward(
     `chat_template_kwargs` as TRL's config, since they may decide whether the prompt opens the thinking.
     """
     client = AsyncJudgeClient(url, token=token, wait_seconds=wait_seconds)
-    decoder = None
-    if tokenizer is not None:
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a vision model's processor holds one
-        render = partial(tokenizer.apply_chat_template, tokenize=False, **chat_template_kwargs or {})
-        decoder = ResponseDecoder(
-            tokenizer,
-            [tokenizer.eos_token_id],
-            lambda messages, prompting: render(messages, add_generation_prompt=prompting),
-        )
+    return _TrlReward(client, task, None if tokenizer is None else _decoder(tokenizer, chat_template_kwargs))
 
-    async def score(prompt: Any, row: dict[str, Any], responses: list[_Completion]) -> list[Verdict]:
+
+class _TrlReward:
+    """What `trl_reward` returns. It is no closure, since TRL's asynchronous trainer pickles it."""
+
+    def __init__(self, client: AsyncJudgeClient, task: str | None, decoder: ResponseDecoder | None) -> None:
+        self.__name__ = "judgeloop"  # TRL names its metrics after this
+        self._client = client
+        self._task = task
+        self._decoder = decoder
+
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], **others: Any
+    ) -> list[float | None]:
+        columns = {
+            name: column
+            for name, column in others.items()
+            if isinstance(column, list) and len(column) == len(prompts) and name != "completion_ids"
+        }
+        all_ids = others.get("completion_ids") or [None] * len(completions)
+        responses = [
+            _Completion(_text(completion, ids, self._decoder), ids)
+            for completion, ids in zip(completions, all_ids, strict=True)
+        ]
+        verdicts = run_blocking(self._score_all(prompts, responses, columns))
+        if failed := [verdict for verdict in verdicts if verdict.score is None]:
+            log.warning("%d of %d judgements failed: %s", len(failed), len(verdicts), failed[0].reason)
+        return [verdict.score for verdict in verdicts]
+
+    async def _score_all(
+        self, prompts: Sequence[Any], responses: list[_Completion], columns: dict[str, Any]
+    ) -> list[Verdict]:
+        def source(index: int) -> tuple[Any, dict[str, Any]]:
+            return prompts[index], {name: column[index] for name, column in columns.items()}
+
+        # TRL puts a prompt's samples side by side. Sent together, a listwise grader can compare them.
+        calls = [
+            self._score_group(prompt, row, [responses[index] for index in indices])
+            for (prompt, row), indices in itertools.groupby(range(len(responses)), source)
+        ]
+        return [verdict for verdicts in await asyncio.gather(*calls) for verdict in verdicts]
+
+    async def _score_group(
+        self, prompt: Any, row: dict[str, Any], responses: list[_Completion]
+    ) -> list[Verdict]:
         reference = next((row[key] for key in _REFERENCE_COLUMNS if _is_filled(row.get(key))), None)
-        name = task or row.get("task") or row.get("data_source")
+        name = self._task or row.get("task") or row.get("data_source")
         prompt, images = _without_images(prompt, row)
-        return await client.score_group(
+        return await self._client.score_group(
             [response.text for response in responses],
             prompt=prompt,
             images=images,
@@ -107,34 +154,15 @@ def trl_reward(
             tokens=[len(response.ids) for response in responses if response.ids is not None] or None,
         )
 
-    async def score_all(
-        prompts: Sequence[Any], responses: list[_Completion], columns: dict[str, Any]
-    ) -> list[Verdict]:
-        def source(index: int) -> tuple[Any, dict[str, Any]]:
-            return prompts[index], {name: column[index] for name, column in columns.items()}
 
-        # TRL puts a prompt's samples side by side. Sent together, a listwise grader can compare them.
-        groups = itertools.groupby(range(len(responses)), source)
-        calls = [score(prompt, row, [responses[i] for i in indices]) for (prompt, row), indices in groups]
-        return [verdict for verdicts in await asyncio.gather(*calls) for verdict in verdicts]
-
-    def judgeloop(prompts: Sequence[Any], completions: Sequence[Any], **others: Any) -> list[float | None]:
-        columns = {
-            name: column
-            for name, column in others.items()
-            if isinstance(column, list) and len(column) == len(prompts) and name != "completion_ids"
-        }
-        all_ids = others.get("completion_ids") or [None] * len(completions)
-        responses = [
-            _Completion(_text(completion, ids, decoder), ids)
-            for completion, ids in zip(completions, all_ids, strict=True)
-        ]
-        verdicts = run_blocking(score_all(prompts, responses, columns))
-        if failed := [verdict for verdict in verdicts if verdict.score is None]:
-            log.warning("%d of %d judgements failed: %s", len(failed), len(verdicts), failed[0].reason)
-        return [verdict.score for verdict in verdicts]
-
-    return judgeloop
+def _decoder(tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None) -> ResponseDecoder:
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a vision model's processor holds one
+    render = partial(tokenizer.apply_chat_template, tokenize=False, **chat_template_kwargs or {})
+    return ResponseDecoder(
+        tokenizer,
+        [tokenizer.eos_token_id],
+        lambda messages, prompting: render(messages, add_generation_prompt=prompting),
+    )
 
 
 def _without_images(prompt: Any, row: dict[str, Any]) -> tuple[Any, list[Any]]:

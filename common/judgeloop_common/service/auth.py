@@ -5,10 +5,11 @@ import os
 from typing import TYPE_CHECKING
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.recipe.base import Listener
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+
+    from judgeloop_common.recipe.base import Listener
 
 TOKEN_VARIABLE = "JUDGELOOP_TOKEN"
 
@@ -35,7 +36,7 @@ def is_loopback(host: str) -> bool:
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-def require_auth_off_loopback(service: str, listener: Listener) -> None:
+def require_auth_off_loopback(service: str, listener: "Listener") -> None:
     """Refuse to listen where other machines can call, unless there is a token or the recipe allows it."""
     if not (is_loopback(listener.host) or environment_token() or listener.allow_unauthenticated):
         raise InputError(
