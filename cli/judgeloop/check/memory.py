@@ -1,13 +1,16 @@
-"""Estimates the bytes on the GPU and on disk, by arithmetic on the model's shape."""
+"""Estimates the bytes on the GPU, in main memory and on disk, by arithmetic on the model's shape."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from judgeloop.check.report import size
+from judgeloop_common.model.activations import CPU_ACTIVATION_BYTES, ROUND_TOKENS, Activations, logit_bytes
 from judgeloop_common.recipe import Recipe
 
-_LOGIT_CHUNK_BYTES = 3 * 2**30
+_GIB = 2**30
+_PROCESS_BYTES = {"coordinator": 2 * _GIB, "rank": 4 * _GIB, "engine": 4 * _GIB, "vllm worker": 6 * _GIB}
+"""A process's main memory without any weights: its libraries, CUDA's context, and its buffers."""
 _SAVED_BYTES = 12
 """A checkpoint's bytes for each trained parameter: itself and AdamW's two moments, in float32."""
 _HELD_BYTES = {"adamw": 16, "adamw8bit": 10}
@@ -47,18 +50,66 @@ def checkpoint_bytes(recipe: Recipe, shape: ModelShape) -> int:
     return shape.trained * _SAVED_BYTES * checkpoints + copies
 
 
-def describe_gpu_memory(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> str:
-    width, ranks, rollout = _dtype_bytes(recipe), recipe.train.ranks, recipe.rollout
-    activations = width * _activations(recipe, shape, longest_prompt)
-    learner = _learner_weights(recipe, shape) + activations + _LOGIT_CHUNK_BYTES
-    on_vllm = rollout.engine == "vllm"
-    parts = rollout.vllm.tensor_parts if on_vllm else 1
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """A run's bytes. The GPU figures leave out CUDA's context, fragmentation and kernels' workspace."""
+
+    learner_gpu: int
+    """A rank's GPU at its fastest, with its largest micro-batch in one pass."""
+    learner_gpu_least: int
+    """A rank's GPU with the longest sample alone, and checkpointing unless that is off. Less cannot train."""
+    rollout_gpu: int
+    """The weights on each of a rollout replica's GPUs."""
+    rollout_cache: int
+    """The keys and values on each of those GPUs, for a full batch of the longest samples."""
+    learner_main: int
+    """The main memory of the trainer's node, with the coordinator. The learner's other nodes need no more."""
+    rollout_main: int
+    """The main memory of one rollout replica."""
+
+
+def estimate(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> MemoryEstimate:
+    """Estimate a run's memory. With `model.device: cpu`, main memory includes what a GPU would hold."""
+    width, train = _dtype_bytes(recipe), recipe.train
+    on_cpu, on_vllm = recipe.model.device == "cpu", recipe.rollout.engine == "vllm"
+    activations = Activations.of(shape.config, width)
+    answer = _longest_answer(recipe, shape, longest_prompt)
+    tokens = _micro_batch_tokens(recipe, longest_prompt, answer)
+    fastest = tokens * activations.per_token(train.activation_checkpointing is True)
+    least = (longest_prompt + answer) * activations.per_token(train.activation_checkpointing is not False)
+    fixed = _learner_weights(recipe, shape) + logit_bytes("cpu" if on_cpu else "cuda")
+
+    parts = recipe.rollout.vllm.tensor_parts if on_vllm else 1
     served = width * shape.parameters - (0 if on_vllm else (width - _4_BIT_BYTES) * shape.in_4_bits)
-    cache = width * _kv_cache(recipe, shape, longest_prompt)
+    cache = width * _kv_cache(recipe, shape, longest_prompt, answer)
+
+    learner_main = _learner_main(recipe, shape)
+    rollout_main: float = _PROCESS_BYTES["engine"] + (parts * _PROCESS_BYTES["vllm worker"] if on_vllm else 0)
+    if on_cpu:
+        in_a_pass = fastest if train.micro_batch_tokens else max(least, min(fastest, CPU_ACTIVATION_BYTES))
+        learner_main += train.ranks_per_node * (fixed + in_a_pass)
+        rollout_main += served + cache
+    figures = (fixed + fastest, fixed + least, served / parts, cache / parts, learner_main, rollout_main)
+    return MemoryEstimate(*map(round, figures))
+
+
+def describe_gpu_memory(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> str:
+    needs, ranks, rollout = estimate(recipe, shape, longest_prompt), recipe.train.ranks, recipe.rollout
+    parts = rollout.vllm.tensor_parts if rollout.engine == "vllm" else 1
+    least = size(needs.learner_gpu_least)
     return (
-        f"about {size(learner)} for {f'each of {ranks} ranks' if ranks > 1 else 'the learner'}; "
-        f"for {f'each of {parts} rollout GPUs' if parts > 1 else 'rollout'} {size(served / parts)}, "
-        f"and up to {size(cache / parts)} of cache for {rollout.batch_size} samples"
+        f"about {size(needs.learner_gpu)} for {f'each of {ranks} ranks' if ranks > 1 else 'the learner'}"
+        + (f", or down to {least} in slower passes; " if least != size(needs.learner_gpu) else "; ")
+        + f"for {f'each of {parts} rollout GPUs' if parts > 1 else 'rollout'} {size(needs.rollout_gpu)}, "
+        f"and up to {size(needs.rollout_cache)} of cache for {rollout.batch_size} samples"
+    )
+
+
+def describe_main_memory(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> str:
+    needs = estimate(recipe, shape, longest_prompt)
+    nodes = f"each of the learner's {recipe.train.nodes} nodes" if recipe.train.nodes > 1 else "the trainer"
+    return (
+        f"about {size(needs.learner_main)} for {nodes}, and {size(needs.rollout_main)} for a rollout replica"
     )
 
 
@@ -77,20 +128,36 @@ def _learner_weights(recipe: Recipe, shape: ModelShape) -> float:
     return shards + gathered * (2 * width + 4 if full else width) + _4_BIT_BYTES * shape.in_4_bits
 
 
-def _activations(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> int:
-    """Count the values that the largest micro-batch keeps for its backward pass."""
-    train, sample = recipe.train, longest_prompt + recipe.rollout.max_new_tokens
-    tokens = max(sample, min(train.micro_batch_tokens, train.prompts_per_step * train.group_size * sample))
-    layers, hidden = shape.get("num_hidden_layers"), shape.get("hidden_size")
-    layer = 12 * hidden + 4 * shape.get("intermediate_size", 4 * hidden)
-    return tokens * (layers * hidden + layer if train.activation_checkpointing else layers * layer)
+def _learner_main(recipe: Recipe, shape: ModelShape) -> float:
+    """Count the first node's bytes, while it writes a checkpoint and publishes weights at the same time."""
+    train = recipe.train
+    processes = _PROCESS_BYTES["coordinator"] + train.ranks_per_node * _PROCESS_BYTES["rank"]
+    checkpoint = _SAVED_BYTES * shape.trained / train.nodes
+    is_full = recipe.model.tuning == "full"
+    published = _dtype_bytes(recipe) * shape.parameters if is_full else 3 * 4 * shape.trained
+    return processes + checkpoint + published
 
 
-def _kv_cache(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> int:
+def _longest_answer(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> int:
+    """Count the most tokens that follow a prompt. In an episode they are all turns and observations."""
+    context = shape.get("max_position_embeddings", 2**31)
+    episodes = [min(each.max_tokens, context) - longest_prompt for each in recipe.environments.values()]
+    return max([recipe.rollout.max_new_tokens, *episodes])
+
+
+def _micro_batch_tokens(recipe: Recipe, prompt: int, answer: int) -> int:
+    """Count the tokens of the largest micro-batch that a rank is given."""
+    train = recipe.train
+    group = prompt + train.group_size * answer
+    budget = train.micro_batch_tokens or max(ROUND_TOKENS, group)
+    return max(prompt + answer, min(budget, train.prompts_per_step * group))
+
+
+def _kv_cache(recipe: Recipe, shape: ModelShape, prompt: int, answer: int) -> int:
     """Count the values in a full batch's KV cache, with one copy of each group's prompt."""
     batch, heads = recipe.rollout.batch_size, shape.get("num_attention_heads")
-    tokens = (
-        math.ceil(batch / recipe.train.group_size) * longest_prompt + batch * recipe.rollout.max_new_tokens
-    )
+    tokens = math.ceil(batch / recipe.train.group_size) * prompt + batch * answer
     key = shape.get("num_key_value_heads", heads) * shape.get("head_dim", shape.get("hidden_size") // heads)
-    return tokens * shape.get("num_hidden_layers") * 2 * key
+    kinds = getattr(shape.config, "layer_types", None) or ()
+    without_keys = sum(kind in ("conv", "linear_attention") for kind in kinds)
+    return tokens * (shape.get("num_hidden_layers") - without_keys) * 2 * key
