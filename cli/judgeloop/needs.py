@@ -47,10 +47,10 @@ def judge_need(judge: JudgeConfig) -> Need:
 def local_needs(recipe: Recipe) -> dict[str, Need]:
     """Return the need of each service that `run` starts, summed over its replicas."""
     needs = {"trainer": trainer_need(recipe)}
-    if not recipe.rollout_addresses:
+    if recipe.starts_rollout:
         one, replicas = rollout_need(recipe), recipe.rollout.replicas
         needs["rollout"] = Need(one.processes * replicas, one.gpus * replicas)
-    if not recipe.judge_addresses:
+    if recipe.starts_judge:
         needs["judge"] = judge_need(recipe.judge)
     return needs
 

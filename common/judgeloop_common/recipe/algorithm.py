@@ -74,6 +74,16 @@ class AlgorithmConfig(Section):
     overlong_shaping: OverlongShaping | None = None
     """Lower the reward of answers that come near the length limit."""
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the answers come from the rows, so that nothing is sampled."""
+        return str(self.loss) == "sft"
+
+    @property
+    def uses_judge(self) -> bool:
+        """Whether training has rewards, and so asks a judge."""
+        return not self.is_supervised
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, data: Any) -> Any:

@@ -91,6 +91,16 @@ class JudgeRecipe(Section):
     def rollout_addresses(self) -> list[str]:
         return _listed(self.rollout.url)
 
+    @property
+    def starts_judge(self) -> bool:
+        """Whether `run` and the launchers start a judge: the algorithm asks one, and none is running."""
+        return self.algorithm.uses_judge and not self.judge_addresses
+
+    @property
+    def starts_rollout(self) -> bool:
+        """Whether `run` and the launchers start rollout services."""
+        return not (self.algorithm.is_supervised or self.rollout_addresses)
+
     def environment_for(self, task: str | None) -> str | None:
         """Return the environment of rows that name this task, if they have one."""
         names = {*self.environments, *self.judge.tasks}
