@@ -29,6 +29,13 @@ def visible_gpus() -> list[str]:
     return [name for name in names if name in everything or name.startswith(("GPU-", "MIG-"))]
 
 
+def device_handle(name: str) -> object:
+    """Return NVML's handle of one of the `visible_gpus`."""
+    if name.isdigit():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(name))
+    return pynvml.nvmlDeviceGetHandleByUUID(name)
+
+
 class GpuCollector(Collector):
     """Gives Prometheus the utilisation and memory of the visible GPUs, read at each scrape."""
 
@@ -40,10 +47,7 @@ class GpuCollector(Collector):
         total = GaugeMetricFamily("judgeloop_gpu_memory_total_bytes", "GPU memory in all.", labels=["gpu"])
         for name in visible_gpus():
             with suppress(pynvml.NVMLError):  # a MIG slice reports memory, but no utilisation
-                if name.isdigit():
-                    handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
-                else:
-                    handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+                handle = device_handle(name)
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
                 used.add_metric([name], memory.used)
                 total.add_metric([name], memory.total)
