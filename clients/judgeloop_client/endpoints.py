@@ -2,23 +2,20 @@
 
 import http.client
 import json
-import os
 import socket
 import ssl
 import urllib.error
 import urllib.request
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 import grpc
 
+from judgeloop_client.tls import CA_VARIABLE, private_roots, tls_context
 from judgeloop_common.errors import InputError, UnavailableError
-from judgeloop_common.files import read_text
 from judgeloop_common.service.rpc import CHANNEL_OPTIONS, join_address
 
-CA_VARIABLE = "JUDGELOOP_CA_FILE"
 _LOOKUP_SECONDS = 30.0
 
 
@@ -42,7 +39,7 @@ class GrpcTarget:
         options = [*CHANNEL_OPTIONS, ("grpc.default_authority", join_address(self.host, self.port))]
         if not self.tls:
             return api.insecure_channel(str(self), options)
-        roots = _private_roots()
+        roots = private_roots()
         credentials = grpc.ssl_channel_credentials(roots.encode() if roots else None)
         return api.secure_channel(
             str(self), credentials, [*options, ("grpc.ssl_target_name_override", self.host)]
@@ -82,25 +79,12 @@ def find_grpc_target(service: str, address: str, timeout: float = _LOOKUP_SECOND
     raise InputError(f"{address} is not a judgeloop {service} service.")
 
 
-def tls_context() -> ssl.SSLContext:
-    """Return a TLS context that trusts the authority in JUDGELOOP_CA_FILE, or without it the system's."""
-    try:
-        return ssl.create_default_context(cadata=_private_roots())
-    except ssl.SSLError:
-        raise InputError(f"{CA_VARIABLE} must name a certificate in PEM form.") from None
-
-
-def _private_roots() -> str | None:
-    path = os.environ.get(CA_VARIABLE)
-    return read_text(Path(path), f"certificate ({CA_VARIABLE})") if path else None
-
-
 def _read_health(service: str, url: SplitResult, timeout: float) -> bytes:
     opener = urllib.request.OpenerDirector()  # with no handler for proxies, redirects or error statuses
-    secure = url.scheme == "https"
-    opener.add_handler(
-        urllib.request.HTTPSHandler(context=tls_context()) if secure else urllib.request.HTTPHandler()
-    )
+    if url.scheme == "https":
+        opener.add_handler(urllib.request.HTTPSHandler(context=tls_context(private_roots())))
+    else:
+        opener.add_handler(urllib.request.HTTPHandler())
     where = f"The {service} service at {url.scheme}://{url.netloc}"
     try:
         with opener.open(f"{url.scheme}://{url.netloc}/health", timeout=timeout) as reply:

@@ -1,10 +1,15 @@
 """Tells a response's thinking from its answer, whichever markers the model's family puts around it."""
 
-import re
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from judgeloop_common.response import harmony
+
+if sys.version_info >= (3, 11):
+    import re
+else:  # for judgeloop-client: Python 3.10's `re` has no possessive quantifiers
+    import regex as re
 
 MARKERS = {
     "<think>": "</think>",  # Qwen, DeepSeek, GLM and most others

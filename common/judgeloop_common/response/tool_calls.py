@@ -2,10 +2,15 @@
 
 import ast
 import json
-import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
+
+if sys.version_info >= (3, 11):
+    import re
+else:  # for judgeloop-client: Python 3.10's `re` has no possessive quantifiers
+    import regex as re
 
 
 @dataclass(frozen=True)
