@@ -4,7 +4,7 @@ PIP = -m pip install --quiet
 BUF = $(shell command -v buf || echo npx --yes @bufbuild/buf@1.75.0)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test test-stories test-vllm test-slow test-chaos test-browser test-deploy test-agents test-scale bench lint format stubs docs proto-check
+.PHONY: install demo test test-stories test-vllm test-slow test-chaos test-browser test-deploy test-agents test-scale test-gpu bench lint format stubs docs proto-check
 
 install: .venv/.installed
 
@@ -40,7 +40,7 @@ test-vllm: install .venv-vllm/.installed
 	.venv/bin/pytest -m vllm --timeout 900
 
 test-slow: install
-	.venv/bin/python $(PIP) --constraint constraints.txt trl
+	.venv/bin/python $(PIP) --constraint constraints.txt trl nbclient ipykernel
 	.venv/bin/pytest -m slow --timeout 1800
 
 test-chaos: install .venv-vllm/.installed
@@ -59,6 +59,10 @@ test-agents: install .venv-vllm/.installed
 
 test-scale: install .venv-vllm/.installed
 	.venv/bin/pytest -m scale --timeout 900
+
+# Without a GPU it runs the same code on the CPU at a tiny size, and says so.
+test-gpu: install
+	.venv/bin/pytest -m gpu tests/gpu --timeout 600 -rP
 
 bench: install .venv-trl/.installed
 	.venv/bin/python -m benchmarks.versus_trl.steps

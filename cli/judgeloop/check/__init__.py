@@ -12,4 +12,5 @@ judge_context  Checks that the longest row and response fit the judge's context.
 episodes       Plays a real episode in each environment.
 forecast       Forecasts the judge's calls and cost, and what keeps the learner from waiting for it.
 memory         Estimates the bytes on the GPU and on disk.
+hardware       Compares that estimate with a machine's GPUs and main memory, and checks its driver.
 """

@@ -1,6 +1,10 @@
 """The report that `check` prints, and that `run` and the launchers print before they start."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from judgeloop.check.memory import MemoryEstimate
 
 
 @dataclass
@@ -11,6 +15,8 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     headlines: list[str] = field(default_factory=list)
     """The few figures that stand for the recipe when several are listed."""
+    memory: "MemoryEstimate | None" = None
+    """What the run needs, if the model was measured. The launchers request it."""
 
     def add(self, label: str, text: str, *, headline: str | None = None) -> None:
         self.findings.append((label, text))
