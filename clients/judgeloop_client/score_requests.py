@@ -17,6 +17,7 @@ def score_request(
     images: Iterable[bytes] = (),
     fresh: bool = False,
     dropout_seed: int | None = None,
+    original: Mapping[str, Any] | None = None,
 ) -> pb.ScoreRequest:
     """Ask `task` to grade responses to one row, whose other fields are `extra`. `fresh` skips the cache.
 
@@ -28,6 +29,7 @@ def score_request(
         responses=responses,
         reference=reference,
         extra_json=json.dumps(extra or {}),
+        original_json=json.dumps(original) if original else "",
         images=images,
         fresh=fresh,
         dropout_seed=dropout_seed or 0,

@@ -38,7 +38,7 @@ def require_extra(extra: str, module: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
             f"{purpose} needs {module}, which is not installed. "
-            f"Install judgeloop with its `{extra}` extra: pip install '.[{extra}]' in a clone."
+            f"Install judgeloop again as you did before, with its `{extra}` extra: judgeloop[{extra}]."
         )
 
 

@@ -257,7 +257,8 @@ def trial_request(name: str, task: TaskConfig | None, row: "Row") -> pb.ScoreReq
         images=[image.read() for image in row.images],
         reference=row.reference,
         extra=row.extra,
-        responses=[pb.Response(id="check", text=text) for text in texts],
+        original=row.original,
+        responses=[pb.Response(id="check", text=text, token_ids=range(8)) for text in texts],
         fresh=True,
     )
 
@@ -267,7 +268,8 @@ def _outcome(verdict: pb.Verdict, seconds: float, what: str) -> str:
     if verdict.status == pb.VERDICT_STATUS_FAILED:
         kind = UnavailableError if verdict.failure == pb.FAILURE_UNAVAILABLE else InputError
         raise kind(f"The judge failed on {what}: {verdict.reason}")
-    if verdict.status == pb.VERDICT_STATUS_REJECTED:
+    # A reward function written for TRL may return None for a made-up answer.
+    if verdict.status == pb.VERDICT_STATUS_REJECTED and verdict.reason != "no_reward":
         advice = "Shorten the row, or give the judge a longer context"
         raise InputError(
             f"The judge rejected {what} ({verdict.reason}), so real answers would get its floor score too. "

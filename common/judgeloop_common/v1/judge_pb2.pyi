@@ -159,6 +159,7 @@ class TaskInfo(_message.Message):
     MASK_REJECTED_FIELD_NUMBER: _builtins.int
     CORRECTIONS_FIELD_NUMBER: _builtins.int
     BILLING_FIELD_NUMBER: _builtins.int
+    TAKES_BATCHES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     grader_hash: _builtins.str
     """Changes whenever the same response could get another score."""
@@ -167,6 +168,10 @@ class TaskInfo(_message.Message):
     mask_rejected: _builtins.bool
     """A trainer leaves rejected samples out instead of giving them the floor score."""
     billing: Global___Billing.ValueType
+    takes_batches: _builtins.bool
+    """The grader takes a request's responses in one call, so a trainer sends whole groups. Unlike under
+    `needs_group`, a response may also come alone, and its score can be compared across groups.
+    """
     @_builtins.property
     def corrections(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For each hash that an earlier release gave this same task, what has been corrected since."""
@@ -180,10 +185,11 @@ class TaskInfo(_message.Message):
         mask_rejected: _builtins.bool = ...,
         corrections: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         billing: Global___Billing.ValueType = ...,
+        takes_batches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["billing", b"billing", "corrections", b"corrections", "grader_hash", b"grader_hash", "mask_rejected", b"mask_rejected", "name", b"name", "needs_group", b"needs_group"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["billing", b"billing", "corrections", b"corrections", "grader_hash", b"grader_hash", "mask_rejected", b"mask_rejected", "name", b"name", "needs_group", b"needs_group", "takes_batches", b"takes_batches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,6 +211,7 @@ class ScoreRequest(_message.Message):
     DROPOUT_SEED_FIELD_NUMBER: _builtins.int
     NO_DROPOUT_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    ORIGINAL_JSON_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Empty means the judge's only task."""
     prompt: _builtins.str
@@ -223,6 +230,11 @@ class ScoreRequest(_message.Message):
     """Count every criterion, as an evaluation should."""
     explain: _builtins.bool
     """Ask the judge's model again, and fill in each verdict's `explanation`."""
+    original_json: _builtins.str
+    """For reward functions written for TRL or verl: a JSON object of the row's cells that the fields above
+    lack or have in another form, such as `data_source`. Its `prompt`, if the row is a conversation, is the
+    messages, or [] for a lone message of the user's.
+    """
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response]: ...
     @_builtins.property
@@ -244,10 +256,11 @@ class ScoreRequest(_message.Message):
         dropout_seed: _builtins.int = ...,
         no_dropout: _builtins.bool = ...,
         explain: _builtins.bool = ...,
+        original_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "reference", b"reference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "dropout_seed", b"dropout_seed", "explain", b"explain", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "images", b"images", "keep_order", b"keep_order", "no_dropout", b"no_dropout", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "dropout_seed", b"dropout_seed", "explain", b"explain", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "images", b"images", "keep_order", b"keep_order", "no_dropout", b"no_dropout", "original_json", b"original_json", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reference: _TypeAlias = _typing.Literal["reference"]  # noqa: Y015
     _WhichOneofArgType__reference: _TypeAlias = _typing.Literal["_reference", b"_reference"]  # noqa: Y015
@@ -264,6 +277,8 @@ class Response(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    POLICY_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the sample in logs. It never affects the verdict."""
     text: _builtins.str
@@ -271,9 +286,15 @@ class Response(_message.Message):
     """The policy's own token count, where the caller knows it."""
     truncated: _builtins.bool
     """Generation stopped at the token limit."""
+    policy_version: _builtins.int
+    """How many steps the policy had been trained for."""
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Images that belong to this response, such as an episode's screenshots. Numbered like the prompt's."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that the policy sampled, where the caller knows them."""
 
     def __init__(
         self,
@@ -283,10 +304,12 @@ class Response(_message.Message):
         tokens: _builtins.int | None = ...,
         truncated: _builtins.bool = ...,
         images: _abc.Iterable[_builtins.bytes] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        policy_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "id", b"id", "images", b"images", "text", b"text", "tokens", b"tokens", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokens", b"_tokens", "id", b"id", "images", b"images", "policy_version", b"policy_version", "text", b"text", "token_ids", b"token_ids", "tokens", b"tokens", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
     _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015

@@ -30,6 +30,8 @@ class JudgeRow:
     images: Sequence[bytes] = ()
     dropout_seed: int | None = 0
     """With the row, this decides which criteria a rubric's dropout leaves out. None keeps them all."""
+    original: Mapping[str, Any] = field(default_factory=dict)
+    """The row's cells that the other fields lack or have in another form. See `original_json`."""
 
     def __post_init__(self) -> None:
         if is_absent(self.reference):

@@ -102,7 +102,8 @@ class Judge:
         extra = parse_object(request.extra_json or "{}", "extra_json")
         reference = request.reference if request.HasField("reference") else None
         dropout_seed = None if request.no_dropout else request.dropout_seed
-        row = JudgeRow(request.prompt, reference, extra, request.images, dropout_seed)
+        original = parse_object(request.original_json, "original_json") if request.original_json else {}
+        row = JudgeRow(request.prompt, reference, extra, request.images, dropout_seed, original)
         group = ResponseGroup(row, request.responses, request.fresh, request.keep_order, request.explain)
         return await self.score_group(request.task, group)
 

@@ -51,6 +51,7 @@ class GraderFactory:
         self.cap = SpendingCap(config.max_cost)
         self._backends: dict[tuple[str, bool], Backend] = {}
         self._started = AsyncExitStack()
+        self._infos: dict[str, pb.TaskInfo] = {}
         self.graders_with_workers: dict[tuple[str, str], Grader] = {}
         """A task that is built again with other settings keeps its worker processes."""
         self.resources: list[AbstractAsyncContextManager[None]] = [self._cache.running()]
@@ -68,6 +69,7 @@ class GraderFactory:
             mask_rejected=config.mask_rejected,
             billing=_billing(config, self._config.backend),
         )
+        self._infos[name] = info
         return ServedTask(config, grader, info)
 
     def grader(self, task_name: str, config: TaskConfig) -> Grader:
@@ -107,6 +109,9 @@ class GraderFactory:
         """Start what the graders built since the last call need. It runs until `running` ends."""
         while self.resources:
             await self._started.enter_async_context(self.resources.pop(0))
+        for (name, _), grader in self.graders_with_workers.items():
+            if name in self._infos and getattr(grader, "takes_batches", False):  # known once it has loaded
+                self._infos[name].takes_batches = True
 
     def _defaults(self, task_name: str) -> ResolvedCallSettings:
         inherited = {key: getattr(self._config, key) for key in (*INHERITED_SETTINGS, "deadline_seconds")}

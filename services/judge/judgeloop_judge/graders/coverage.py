@@ -63,7 +63,7 @@ class Matcher:
     ) -> Grade:
         """Return the weighted mean of the references' credits.
 
-        The rationale has an entry for each reference.
+        The rationale has an entry for each reference. The component `specificity` is the items' mean.
         """
         if len(items) > MAX_LISTED:
             raise Rejected("too_many_items")
@@ -98,7 +98,8 @@ class Matcher:
         total = math.fsum(entry["weight"] * entry["score"] for entry in rationale)
         possible = math.fsum(reference.weight for reference in references)
         lines = [*map(_describe, rationale), f"{total:.4g} of {possible:g} points = {total / possible:.4g}"]
-        return Grade(total / possible, rationale=rationale, arithmetic="\n".join(lines))
+        components = {"specificity": math.fsum(specificity) / len(items)}
+        return Grade(total / possible, components, rationale, "\n".join(lines))
 
 
 def _schema(references: int, items: int) -> schemas.Schema:

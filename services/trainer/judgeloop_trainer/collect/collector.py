@@ -100,7 +100,7 @@ class _GroupWork:
         self._log = log
         self._timer = timer
         self._scoring = scoring
-        self._is_judged_as_group = scoring is not None and scoring.is_judged_as_group(group)
+        self._is_judged_as_group = scoring is not None and scoring.waits_for_group(group)
 
     async def generate_answers(self, generation: GroupGeneration) -> None:
         """Sample the single-turn answers, all in one request."""

@@ -71,6 +71,11 @@ class Scoring:
         task = self.judge_task(group)
         return task is not None and task.needs_group
 
+    def waits_for_group(self, group: Group) -> bool:
+        """Tell whether its samples go to the judge together, and not each as it ends."""
+        task = self.judge_task(group)
+        return task is not None and (task.needs_group or task.takes_batches)
+
     async def score(self, group: Group, samples: Sequence[Sample], log: GroupLog, timer: StageTimer) -> None:
         """Give each of these samples its verdict, in one request to the judge and one record in the log."""
         task = self.judge_task(group)
@@ -130,6 +135,8 @@ def group_request(task: str, group: Group, samples: Sequence[Sample]) -> pb.Scor
             id=group.sample_id(sample.index),
             text=sample.text,
             tokens=len(sample.tokens),
+            token_ids=sample.tokens[sample.tokens >= 0].tolist(),  # `eval` has -1 for those it does not know
+            policy_version=sample.version,
             truncated=sample.truncated,
             images=read_image_files(sample.judged_images),
         )
@@ -141,6 +148,7 @@ def group_request(task: str, group: Group, samples: Sequence[Sample]) -> pb.Scor
         responses=responses,
         reference=group.reference,
         extra=group.extra,
+        original=group.original,
         images=read_image_files(group.images),
         dropout_seed=None if group.epoch == VALIDATION_EPOCH else group.id,
     )
