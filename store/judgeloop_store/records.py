@@ -133,6 +133,8 @@ class Group:
     images: Sequence[ContextImage] = ()
     """The images in the prompt."""
     samples: dict[int, Sample] = field(default_factory=dict)
+    original: dict[str, Any] = field(default_factory=dict)
+    """The row's cells that reading has taken or changed, for reward functions written for TRL or verl."""
 
     def __post_init__(self) -> None:
         self.image_table = ImageTable(self.images)

@@ -20,7 +20,7 @@ from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.files import sync, write_atomically
 from judgeloop_store.data.image_cells import locate
 
-VERSION = 7
+VERSION = 8
 """Raise it when the schema changes, or when the same file would be read as other rows."""
 
 SCHEMA = pa.schema(
@@ -35,6 +35,7 @@ SCHEMA = pa.schema(
         "messages": pa.large_string(),
         "reference": pa.large_string(),
         "extra": pa.large_string(),
+        "original": pa.large_string(),
         "prompt_ids": pa.large_list(pa.int32()),
         "images": pa.list_(
             pa.struct({"name": pa.string(), "ids": pa.list_(pa.int32()), "file": pa.large_binary()})

@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +48,8 @@ class Row:
     stored_messages: str | None = None
     """This is `messages` in JSON, or None if they are only `prompt` as the user's message."""
     images: Sequence[ContextImage] = ()
+    original: dict[str, Any] = field(default_factory=dict)
+    """These are the cells that reading has taken or changed. See `original_cells`."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -134,6 +136,7 @@ class Dataset:
             extra=json.loads(cells["extra"].as_py()),
             stored_messages=cells["messages"].as_py(),
             images=[_context_image(image) for image in cells["images"]],
+            original=json.loads(cells["original"].as_py() or "{}"),
         )
 
     def __iter__(self) -> Iterator[Row]:

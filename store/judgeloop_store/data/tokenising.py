@@ -21,6 +21,7 @@ from judgeloop_store.data.cache import SCHEMA, NamedImages, cached_table
 from judgeloop_store.data.formats import blaming, read_records
 from judgeloop_store.data.image_cells import load_images
 from judgeloop_store.data.instructions import environment_columns
+from judgeloop_store.data.original_cells import original_cells
 from judgeloop_store.data.prompts import Prompt, PromptBuilder, judged_text
 from judgeloop_store.data.rendering import Chat, chat_for
 from judgeloop_store.images import ContextImage, ImageTable
@@ -86,6 +87,7 @@ def _drafts(
                 )
                 images = [image_table.add(tokenizer.context_image(each)) for each in image_files]
                 draft = _draft(prompt, images, source, data, tokenizer)
+                draft["original"] = json.dumps(original_cells(record, prompt))
             yield draft | {"file": file, "number": number}
             if clock.now() > report_at:
                 log.info("Tokenising %s: at row %d", name, number)

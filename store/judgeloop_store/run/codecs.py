@@ -37,6 +37,7 @@ def encode_group(group: Group) -> Record:
         "extra": group.extra,
         "messages": group.messages,
         **_encode_images(group.images),
+        **({"original": group.original} if group.original else {}),
     }
 
 
@@ -54,6 +55,7 @@ def decode_group(record: Mapping[str, Any], image_folder: Path) -> Group:
         reference=fields.pop("reference"),
         extra=fields.pop("extra"),
         messages=fields.pop("messages", None),
+        original=fields.pop("original", {}),
         images=_decode_images(fields.pop("images", ()), image_folder),
     )
     _refuse_unknown(fields)

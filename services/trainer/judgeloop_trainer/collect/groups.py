@@ -36,6 +36,7 @@ class GroupFactory:
             extra=row.extra,
             messages=row.messages if self.recipe.environment_for(row.task) else None,
             images=row.images,
+            original=row.original,
         )
 
     def task_of(self, row: "Row") -> str:
