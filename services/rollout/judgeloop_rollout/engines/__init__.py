@@ -19,6 +19,8 @@ class GroupRequest:
     stop_token_ids: frozenset[int]
     images: Sequence[bytes] = ()
     """The image files, in the prompt's order. The prompt already holds all of each image's tokens."""
+    urgent: bool = False
+    """Whether it goes ahead of the samples that wait inside the engine, as a probe does."""
 
     def has_ended(self, token_ids: list[int]) -> bool:
         """Return whether a sample with these tokens has met a stop token or the length limit."""

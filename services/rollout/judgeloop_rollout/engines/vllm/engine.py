@@ -16,6 +16,7 @@ from judgeloop_rollout.engines import GroupRequest, ResponseHead, Sample
 from judgeloop_rollout.engines.vllm import canary
 from judgeloop_rollout.engines.vllm.client import ADMIN_SECONDS, NotFoundError, RefusedError, VllmClient
 from judgeloop_rollout.engines.vllm.images import ImagePrompt, ImagePrompts
+from judgeloop_rollout.engines.vllm.reload_check import ReloadCheck
 from judgeloop_rollout.permissions import let_all_read
 from judgeloop_rollout.probe import top_logprobs
 
@@ -49,6 +50,7 @@ class VllmEngine:
         self._base_model = ""
         self._image_prompts = ImagePrompts(client)
         self._proven_layouts: set[str] = set()
+        self._reload_check = ReloadCheck(client)
         self._weights_tag: str | None = None
         self._unusable: asyncio.Future[JudgeloopError] = asyncio.Future()
         """Resolves to the reason why a server that still runs is of no more use."""
@@ -93,6 +95,8 @@ class VllmEngine:
             "stop_token_ids": sorted(request.stop_token_ids),
             "ignore_eos": True,  # the request's stop tokens are the only ones
         }
+        if request.urgent:
+            sampling["priority"] = -1  # samples have 0, and the lowest goes first
 
         async def sample(index: int, seed: int) -> Sample:
             seeded = sampling | {"seed": seed}
@@ -142,7 +146,8 @@ class VllmEngine:
             # The pause's own clearing would also drop processed images that requests on their way rely on.
             await post("/pause?mode=keep&clear_cache=false")
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            await post("/collective_rpc", call, timeout=None)
+            async with self._reload_check.watching(folder):
+                await post("/collective_rpc", call, timeout=None)
             # Requests in flight compute their context again, so no key or value of the old weights is used.
             await post("/reset_prefix_cache?reset_running_requests=true")
             await post("/reset_encoder_cache")
