@@ -74,6 +74,7 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
     asyncio.run(episodes.try_environments(recipe, tokenizer, datasets, report))
     forecast.describe_judging(plan, tasks, shape.active / recipe.train.ranks, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
+    report.add("Main memory", memory.describe_main_memory(recipe, shape, int(train.prompt_lengths.max())))
     if run_dir:
         machine.count_gpus(recipe, report)
         machine.require_disk_space(run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from judgeloop_common.model.activations import ROUND_TOKENS
 from judgeloop_store.records import Group
 from judgeloop_store.tokens import Tokens, Turn, common_length
 from judgeloop_trainer.algorithm.base import Algorithm
@@ -73,10 +74,14 @@ def _under_shared_prompt(prompt: Tokens, completions: list[Completion]) -> Promp
 
 
 class RoundPacker:
-    """Fills a micro-batch of at most `budget` tokens for each rank, as groups arrive."""
+    """Fills a micro-batch of at most `budget` tokens for each rank, as groups arrive.
 
-    def __init__(self, budget: int, ranks: int) -> None:
-        self._budget = budget
+    Without a budget no group is cut, however large. The learner then cuts what does not fit its memory.
+    """
+
+    def __init__(self, budget: int | None, ranks: int) -> None:
+        self._budget = budget or ROUND_TOKENS
+        self._cuts_groups = budget is not None
         self._open: Round = [[] for _ in range(ranks)]
 
     def add(self, group: PromptGroup) -> list[Round]:
@@ -105,7 +110,7 @@ class RoundPacker:
         """Cut a group over the budget into parts, each of which pays for the prompt again."""
         parts: list[PromptGroup] = []
         for completion in group.completions:
-            if not parts or parts[-1].size + completion.size > self._budget:
+            if not parts or (self._cuts_groups and parts[-1].size + completion.size > self._budget):
                 parts.append(replace(group, completions=[]))
             parts[-1].completions.append(completion)
         return parts

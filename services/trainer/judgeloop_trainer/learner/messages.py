@@ -23,7 +23,10 @@ class PolicySettings:
     quantization: str | None = None
     device: str = "auto"
     gpu_memory_share: float = 1
-    activation_checkpointing: bool = False
+    micro_batch_tokens: int | None = None
+    """If it is given, a micro-batch is one pass until memory runs out. Otherwise passes are cut to fit."""
+    activation_checkpointing: bool | None = None
+    """None is wherever a pass would not fit without it."""
     temperature: float = 1
     top_p: float = 1
     seed: int = 0

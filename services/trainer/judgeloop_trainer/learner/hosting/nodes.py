@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -32,6 +33,8 @@ def ranks_process(
     """
     command = [sys.executable, "-m", "judgeloop_trainer.learner", host, str(port), *torchrun_flags]
     own = {KEY_VARIABLE: key, "RANK": "0", "PYTHONSAFEPATH": "1"}
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # rows of many lengths fragment memory
     return child_process(command, env={**env, **own}, grace_seconds=0)
 
 

@@ -95,6 +95,7 @@ def learner_settings(recipe: Recipe, algorithm: Algorithm) -> LearnerSettings:
             quantization=model.quantization,
             device=model.device,
             gpu_memory_share=train.gpu_memory_share or 1,
+            micro_batch_tokens=train.micro_batch_tokens,
             activation_checkpointing=train.activation_checkpointing,
             temperature=recipe.rollout.temperature,
             top_p=recipe.rollout.top_p,
