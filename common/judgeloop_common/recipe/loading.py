@@ -28,8 +28,13 @@ _RESOLVED = "# Every default is filled in. Those of `algorithm` come from the pr
 """A resolved recipe's first line, which tells the preset's keys from the user's once `preset` is edited."""
 
 
-def load_recipe(schema: type[RecipeT], path: Path | None, overrides: Sequence[str] = ()) -> RecipeT:
-    """Validate the file at `path`, the recipes that it extends and the overrides, as `schema`."""
+def load_recipe(
+    schema: type[RecipeT], path: Path | None, overrides: Sequence[str | dict[str, Any]] = ()
+) -> RecipeT:
+    """Validate the file at `path`, the recipes that it extends and the overrides, as `schema`.
+
+    An override is key=value, or a mapping of sections that JSON can hold.
+    """
     data: dict[str, Any] = {}
     if path is not None:
         data = {"run_dir": default_run_dir(path)} | _read(path.resolve(), ())
@@ -116,7 +121,9 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     return _apply(inherited, [data])
 
 
-def _parse_override(override: str) -> dict[str, Any]:
+def _parse_override(override: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(override, dict):
+        return dict(parse_value(to_yaml(override), "The settings"))
     key, equals, text = override.partition("=")
     if not key or not equals:
         raise InputError(f"`{override}` is not an override. Write key=value, such as train.steps=10.")

@@ -8,6 +8,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -218,10 +219,15 @@ class PythonTask(GraderConfig):
     file: RecipePath
     """The Python file."""
     function: str = "score"
-    """The function. It gets those of prompt, response, reference, extra, tokens, truncated, images and
-    response_images that it names."""
+    """The function, or a list of functions whose scores are added. One that names `completions` is called as
+    by TRL, and one that names `solution_str` or `solution_strs` as by verl. Any other gets those of prompt,
+    response, reference, extra, tokens, truncated, images and response_images that it names."""
+    weights: list[Weight] = []
+    """For a list of functions: what each one's score is multiplied by. By default 1."""
+    options: dict[str, JsonValue] = {}
+    """Further keyword arguments for the function, like verl's `reward_kwargs`."""
     timeout_seconds: PositiveFloat = 30
-    """A call that takes longer is killed, and fails."""
+    """A call that takes longer than this for each of its responses is killed, and fails."""
     workers: PositiveInt = 4
     """Calls that run at once."""
 

@@ -23,34 +23,67 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from judgeloop_common.user_code.loading import load_from_file
+from judgeloop_common.user_code.rewards import RewardSignature
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def load(file: Path, name: str) -> Callable[[dict[str, Any]], Any]:
-    """Load the function, wrapped to take a dictionary of arguments and ignore those that it does not name."""
+class Function:
+    """A loaded function, which is called with a dictionary of arguments and gets those that it names."""
+
+    def __init__(self, function: Callable[..., Any], runner: asyncio.Runner) -> None:
+        self.signature = RewardSignature.of(function)
+        self._function = function
+        self._runner = runner
+        parameters = inspect.signature(function).parameters.values()
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+    def call(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the `result`, with the `metrics` and `columns` that a function for TRL has logged."""
+        metrics: dict[str, Any] = {}
+        columns: dict[str, list[Any]] = {}
+        if self.signature.convention == "trl":
+            arguments |= {
+                "trainer_state": SimpleNamespace(**arguments["trainer_state"]),
+                "log_metric": lambda name, value: metrics.update({name: value}),
+                "log_extra": lambda column, values: columns.update({column: list(values)}),
+            }
+        named = {
+            key: value
+            for key, value in arguments.items()
+            if self._takes_any or key in self.signature.parameters
+        }
+        if self.signature.convention == "judgeloop":
+            for key in named.keys() & {"images", "response_images"}:
+                named[key] = [base64.b64decode(image) for image in named[key]]
+        with ending_forks():
+            result = self._function(**named)
+        if inspect.iscoroutine(result):
+            result = self._runner.run(_finish(result))
+        return {"result": result, "metrics": metrics, "columns": columns}
+
+
+def load(file: Path, name: str) -> list[Function]:
+    """Load the function, or the list of functions, that the file has under this name."""
     with ending_forks():
-        function = load_from_file(file, name)
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        loaded = load_from_file(file, name)
     runner = asyncio.Runner()
+    is_list = isinstance(loaded, list | tuple) and len(loaded) > 0
+    return [Function(function, runner) for function in (loaded if is_list else [loaded])]
 
-    async def finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
-        with ending_forks():
-            return await coroutine
 
-    def call(arguments: dict[str, Any]) -> Any:
-        named = {key: value for key, value in arguments.items() if takes_any or key in parameters}
-        for key in named.keys() & {"images", "response_images"}:
-            named[key] = [base64.b64decode(image) for image in named[key]]
-        with ending_forks():
-            result = function(**named)
-        return runner.run(finish(result)) if inspect.iscoroutine(result) else result
+async def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    with ending_forks():
+        return await coroutine
 
-    return call
+
+def _as_json(value: Any) -> Any:
+    """Rewards often come as arrays or tensors, or as their scalars."""
+    return value.tolist() if hasattr(value, "tolist") else float(value)
 
 
 @contextmanager
@@ -98,21 +131,21 @@ def serve(file: Path, name: str, service: socket.socket) -> None:
 
     os.register_at_fork(after_in_child=leave_socket)
     try:
-        function = load(file, name)
+        functions = load(file, name)
     except BaseException as error:
         return send(json.dumps({"id": None} | _error_reply(error)))
     started_by_loading = descendants(reaper)
-    send(json.dumps({"id": None}))
+    send(json.dumps({"id": None, "signatures": [vars(function.signature) for function in functions]}))
     for line in service.makefile("rb"):
         request = json.loads(line)
         try:
-            outcome = {"result": function(request["arguments"])}
+            outcome = functions[request["function"]].call(request["arguments"])
         except BaseException as error:
             outcome = _error_reply(error)
         signal.alarm(0)  # one that the function left set would strike in another request
         header = {"id": request["id"], "left_processes": not descendants(reaper) <= started_by_loading}
         try:
-            reply = json.dumps(header | outcome, default=float)
+            reply = json.dumps(header | outcome, default=_as_json)
         except Exception as error:
             reply = json.dumps(header | _error_reply(error))
         send(reply)

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.user_code.rewards import RewardSignature
 from judgeloop_judge import worker
 
 _LOAD_SECONDS = 300
@@ -70,13 +71,15 @@ class _Worker:
 
 
 class WorkerPool:
-    """A pool of up to `count` processes that call one function. They are started as they are needed.
+    """A pool of up to `count` processes that call one function, or those of a list. They start as needed.
 
     Processes that a call leaves behind are killed with their worker at that call's deadline, or after the
     call that it is then busy with. To do so at once would reload a function that keeps a pool at every call.
     """
 
     def __init__(self, file: Path, function: str, count: int, timeout_seconds: float) -> None:
+        self.signatures: list[RewardSignature] = []
+        """There is one for each function, once a worker has loaded them."""
         self._file = file
         self._function = function
         self._timeout = timeout_seconds
@@ -103,21 +106,26 @@ class WorkerPool:
 
     async def call(self, **arguments: Any) -> Any:
         """Call the function in a worker, and return its result. Raises `TimeoutError` or `WorkerError`."""
+        return (await self.call_function(0, arguments, self._timeout))["result"]
+
+    async def call_function(self, number: int, arguments: dict[str, Any], timeout: float) -> dict[str, Any]:
+        """Call one function of a list, and return the worker's whole reply. It raises as `call` does."""
         async with self._slots:
             for dead in [each for each in self._idle if each.replies.at_eof()]:
                 self._retire(dead)
-            reply = await self._ask(self._idle.pop() if self._idle else await self._start(), arguments)
+            chosen = self._idle.pop() if self._idle else await self._start()
+            reply = await self._ask(chosen, {"function": number, "arguments": arguments}, timeout)
         if "error" in reply:
             raise (WorkerOutage if reply["outage"] else WorkerError)(reply["error"])
-        return reply["result"]
+        return reply
 
-    async def _ask(self, chosen: _Worker, arguments: dict[str, Any]) -> dict[str, Any]:
+    async def _ask(self, chosen: _Worker, request: dict[str, Any], timeout: float) -> dict[str, Any]:
         """Send a request to a worker, which becomes idle again only if it answers in time."""
         loop, request_id = asyncio.get_running_loop(), uuid.uuid4().hex
-        deadline = loop.time() + self._timeout
+        deadline = loop.time() + timeout
         try:
-            chosen.requests.write(json.dumps({"id": request_id, "arguments": arguments}).encode() + b"\n")
-            reply = await chosen.receive(request_id, self._timeout)
+            chosen.requests.write(json.dumps({"id": request_id, **request}).encode() + b"\n")
+            reply = await chosen.receive(request_id, timeout)
         except BaseException:
             self._retire(chosen)
             raise
@@ -146,6 +154,7 @@ class WorkerPool:
             reply = await started.receive(None, _LOAD_SECONDS)
             if "error" in reply:
                 raise WorkerError(reply["error"])
+            self.signatures = [RewardSignature(**each) for each in reply["signatures"]]
         except BaseException as error:
             self._retire(started)
             if isinstance(error, TimeoutError):
