@@ -15,6 +15,9 @@ class Allotment:
 
     service: str
     shares_gpu: bool
+    gpus: list[str]
+    gpu_share: float | None
+    """Its part of each GPU's memory, if `run` had to choose one."""
     env: dict[str, str] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
 
@@ -42,11 +45,12 @@ def share_out(recipe: Recipe, cores: int, gpus: list[str]) -> dict[str, Allotmen
         share = min((split[service] for split in splits if service in split), default=None)
         for number, name in enumerate(names):
             shares_gpu = any(service in services for services in colocated)
-            own = allotments[name] = Allotment(service, shares_gpu)
+            own_gpus = placed[service][number * each :][:each]
+            own = allotments[name] = Allotment(service, shares_gpu, own_gpus, share)
             if service in threads:
                 own.env["OMP_NUM_THREADS"] = str(threads[service])
             if each:
-                own.env["CUDA_VISIBLE_DEVICES"] = ",".join(placed[service][number * each :][:each])
+                own.env["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
             if share and service == "judge":
                 own.env[GPU_SHARE_VARIABLE] = str(share)
             elif share:

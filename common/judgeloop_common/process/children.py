@@ -15,12 +15,12 @@ from judgeloop_common.process import guard
 async def child_process(
     command: Sequence[str],
     *,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     output: IO[Any] | int | None = None,
     pass_fds: Sequence[int] = (),
     grace_seconds: float = guard.GRACE_SECONDS[guard.SUPERVISED],
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Run `command` inside the block, with `env` added to its environment.
+    """Run `command` inside the block, with `env` added to its environment. None removes a variable.
 
     When the block ends, or this process is killed, the command gets SIGTERM, and after the grace it
     and everything that it started get SIGKILL. It has a session of its own, so Ctrl-C reaches only
@@ -31,7 +31,7 @@ async def child_process(
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=None if output is None else subprocess.STDOUT,
-        env={**os.environ, **(env or {})},
+        env={name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None},
         pass_fds=pass_fds,
         start_new_session=True,
     )

@@ -26,8 +26,15 @@ from judgeloop_common.process.children import child_process, describe_exit, exit
 from judgeloop_common.process.command_secrets import move_secrets_to_env
 from judgeloop_common.process.vllm_flags import split_flags
 from judgeloop_common.recipe.vllm import USABLE_GPU_SHARE, VllmLaunch
+from judgeloop_common.service.gpu import visible_gpus
 
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+_ON_A_GPU = {
+    # FlashInfer would compile its sampler at start, with whichever nvcc it finds. vLLM has one of its own.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # Left to itself, vLLM loads with several threads and serves with one. More would spin against its loop.
+    "OMP_NUM_THREADS": None,
+}
 _SOCKETS_VARIABLE = "VLLM_RPC_BASE_PATH"
 _EXCEPTION = re.compile(r"\b\w*(Error|Exception|error): .*")
 _WRONG_SETTINGS = re.compile(r"(error|ValueError|ValidationError): (?!.*(Free memory|profiling))")
@@ -130,16 +137,17 @@ async def start_vllm(
         own_flags += ["--max-model-len", str(launch.max_model_len)]
     api_key = secrets.token_hex()  # in the environment, since any account can read a command line
     public_flags, config = split_flags([*own_flags, *flags], launch.args, api_key)
-    env = {**_PRIVATE, **(env or {}), **launch.env, **command_env, "VLLM_API_KEY": api_key}
+    defaults = {**_PRIVATE, **(_ON_A_GPU if visible_gpus() else {}), **(env or {})}
+    variables = {**defaults, **launch.env, **command_env, "VLLM_API_KEY": api_key}
     # A socket's path is limited to about 100 bytes. vLLM's own are longer than ours, in the same place.
-    sockets = env.get(_SOCKETS_VARIABLE) or os.environ.get(_SOCKETS_VARIABLE)
+    sockets = variables.get(_SOCKETS_VARIABLE) or os.environ.get(_SOCKETS_VARIABLE)
     with tempfile.TemporaryDirectory(prefix="judgeloop-vllm-", dir=sockets) as private:
         unix_socket, config_file = Path(private, "http"), Path(private, "config.yaml")
         command = [found, *arguments, "--uds", str(unix_socket), *public_flags]
         if config:
             config_file.write_text(yaml.safe_dump(config, sort_keys=False))
             command += ["--config", str(config_file)]
-        async with child_process(command, env=env, output=subprocess.PIPE, grace_seconds=10) as process:
+        async with child_process(command, env=variables, output=subprocess.PIPE, grace_seconds=10) as process:
             server = VllmServer(process, unix_socket, api_key)
             await server.wait_until_healthy(launch.start_timeout_seconds)
             config_file.unlink(
