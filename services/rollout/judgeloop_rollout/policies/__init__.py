@@ -11,6 +11,7 @@ from judgeloop_common.errors import StillStartingError
 from judgeloop_common.service.rpc import STARTING
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_rollout.engines import Engine
+from judgeloop_rollout.probe import Prober
 
 Output = TypeVar("Output")
 
@@ -38,6 +39,7 @@ class Policies(ABC):
         self.replacing = False
         """Whether the engine is reading full weights. It makes no token until it has them."""
         self._engine: Engine | None = None
+        self._prober = Prober()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property

@@ -15,7 +15,6 @@ from judgeloop_common.model.peft_files import CONFIG_FILE, WEIGHTS_FILE, require
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_rollout.engines import Engine
 from judgeloop_rollout.policies import LoadedPolicy, Output, Policies
-from judgeloop_rollout.probe import require_agreement
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class AdapterPolicies(Policies):
             with self._engine_loading():
                 await engine.load(adapter, self._folder / adapter)
                 if header.HasField("probe"):
-                    await require_agreement(engine, header.probe, adapter)
+                    await self._prober.require_agreement(engine, header.probe, adapter)
             if engine is not self.engine:
                 raise UnavailableError("The engine restarted while the adapter was loading.")
             if name is not None:

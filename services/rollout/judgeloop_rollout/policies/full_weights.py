@@ -11,7 +11,6 @@ from judgeloop_common.errors import InputError, UnavailableError, summarize
 from judgeloop_common.v1 import rollout_pb2 as pb
 from judgeloop_rollout.engines import Engine
 from judgeloop_rollout.policies import LoadedPolicy, Output, Policies
-from judgeloop_rollout.probe import require_agreement
 from judgeloop_rollout.tensor_files import read_header
 
 
@@ -72,7 +71,7 @@ class FullWeightPolicies(Policies):
             await self._reload(engine, folder)
             if header.HasField("probe"):
                 with self._engine_loading():
-                    await require_agreement(engine, header.probe, None)
+                    await self._prober.require_agreement(engine, header.probe, None)
             if engine is not self.engine:
                 raise UnavailableError("The engine restarted while the weights were loading.")
         except BaseException:

@@ -13,11 +13,13 @@ from typing import Any
 import aiohttp
 import tenacity
 from huggingface_hub import hf_hub_download
+from packaging.version import Version
 
 from judgeloop_common import clock
-from judgeloop_common.errors import UnavailableError
+from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.process.vllm_server import start_vllm
 from judgeloop_common.recipe import RolloutRecipe
+from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_rollout.engines.vllm.client import VllmClient
 from judgeloop_rollout.engines.vllm.engine import VllmEngine
 
@@ -26,6 +28,10 @@ log = logging.getLogger(__name__)
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _PROBE_SLOTS = 16
 """vLLM gets this many sequences beyond the batch, so that a probe need not wait for long samples to end."""
+_MISAPPLIED_LAYERS = {"attention_k_eq_v": "k_proj", "kv_lora_rank": "kv_b_proj"}
+"""Maps a key of a model's config to the layer whose adapter an older vLLM then misapplies. In Gemma 4 it
+leaves the values unadapted, and in latent attention it decodes with the base weights."""
+_WHOLE_ADAPTER_RELEASE = (0, 36)
 _IMAGE_FLAGS = [
     "--enable-scale-out",  # the routes for token ids with images
     "--no-mm-device-do-normalize",  # which skips what the processor's file leaves to its defaults
@@ -40,10 +46,10 @@ async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
     config, full = recipe.rollout.vllm, recipe.model.tuning == "full"
     async with AsyncExitStack() as stack:
         server = None
+        settings = await asyncio.to_thread(_model_settings, recipe.model.name)
         if config.url:
             url, key = config.url.rstrip("/").removesuffix("/v1"), os.environ.get(config.api_key_env)
         else:
-            settings = await asyncio.to_thread(_model_settings, recipe.model.name)
             if config.max_model_len is None and recipe.data is not None:
                 longest = _longest_sequence(recipe, recipe.data.max_prompt_tokens, settings)
                 config = config.model_copy(update={"max_model_len": longest})
@@ -60,7 +66,23 @@ async def open_vllm(recipe: RolloutRecipe) -> AsyncIterator[VllmEngine]:
         client = VllmClient(await stack.enter_async_context(http), url)
         engine = VllmEngine(client, server, recipe.model.dtype == "float32")
         await _connect(engine, recipe.model.name, full, 0 if server else config.start_timeout_seconds)
+        if not full:
+            await _require_whole_adapter(client, recipe.model, settings)
         yield engine
+
+
+async def _require_whole_adapter(client: VllmClient, model: ModelConfig, settings: dict[str, Any]) -> None:
+    """Refuse a vLLM that applies only a part of this model's adapter. Neither canary nor probe shows that."""
+    text, targets = settings.get("text_config", settings), model.lora.target_modules
+    for key, layer in _MISAPPLIED_LAYERS.items():
+        is_adapted = model.adapter or not targets or any(name.endswith(layer) for name in targets)
+        if text.get(key) and is_adapted:
+            version = json.loads(await client.get("/version"))["version"]
+            if Version(version).release < _WHOLE_ADAPTER_RELEASE:
+                raise InputError(
+                    f"vLLM {version} applies only a part of an adapter on this model's {layer} layers. "
+                    "Use vLLM 0.36, or list the other layers in model.lora.target_modules."
+                )
 
 
 async def _connect(engine: VllmEngine, model: str, reloads: bool, timeout_seconds: float) -> None:
@@ -111,6 +133,7 @@ def _flags(recipe: RolloutRecipe) -> list[str]:
     model = recipe.model
     flags = ["--logprobs-mode", "processed_logprobs", "--enable-prefix-caching"]
     flags += ["--max-num-seqs", str(recipe.rollout.batch_size + _PROBE_SLOTS)]
+    flags += ["--scheduling-policy", "priority"]  # so that a probe goes ahead of samples that wait for cache
     if model.dtype != "auto":
         flags += ["--dtype", model.dtype]
     if model.tokenizer:
