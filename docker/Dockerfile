@@ -2,6 +2,7 @@
 #
 #   judge, rollout-vllm               without torch. On vLLM's image as BASE they can start vLLM
 #   judge-embedded, rollout, trainer  with torch, in a layer that they share
+#   gpu                               with torch and vLLM, for any service or a whole run
 
 # Any image with Python 3.11 or later. judgeloop gets an environment of its own in it.
 ARG BASE=python:3.11-slim-bookworm
@@ -57,6 +58,8 @@ ENV HEALTH_PORT=6020
 FROM small-libraries AS train-libraries
 # torch's default build brings several GB of CUDA. A GPU needs one such as cu130.
 ARG TORCH_BACKEND=cpu
+# GKE mounts the node's driver there, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:${LD_LIBRARY_PATH:-/usr/local/nvidia/lib}
 COPY --from=lists /source/train.txt /opt/judgeloop/
 RUN uv pip install --torch-backend "$TORCH_BACKEND" -r /opt/judgeloop/train.txt -c /opt/judgeloop/constraints.txt
 
@@ -75,3 +78,19 @@ ENV HEALTH_PORT=6020
 
 FROM train AS trainer
 ENV HEALTH_PORT=6030
+
+# Its pins differ from the other images', so it shares no layer of libraries with them.
+FROM python AS gpu
+# Triton builds its link to the driver with a C compiler. Nothing needs CUDA's compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc g++ libc6-dev \
+    && rm -r /var/lib/apt/lists
+COPY pyproject.toml constraints-gpu.txt /opt/judgeloop/
+RUN uv pip install -r /opt/judgeloop/pyproject.toml -c /opt/judgeloop/constraints-gpu.txt \
+    --extra vllm --extra quantize --extra agents --extra azure --extra tracking
+ARG PACKAGES=""
+COPY --from=wheel /out /
+RUN uv pip install /opt/judgeloop/*.whl $PACKAGES
+ENV HOME=/cache XDG_CACHE_HOME=/cache PYTHONUNBUFFERED=1 \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:${LD_LIBRARY_PATH:-/usr/local/nvidia/lib}
+ENTRYPOINT ["judgeloop"]
+USER 10001

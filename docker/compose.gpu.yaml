@@ -6,7 +6,7 @@ services:
     build:
       target: rollout-vllm
       args:
-        BASE: ${JUDGELOOP_VLLM_BASE:-vllm/vllm-openai:v0.32.0}
+        BASE: ${JUDGELOOP_VLLM_BASE:-vllm/vllm-openai:v0.36.0}
     command: >-
       serve rollout "${JUDGELOOP_RECIPE:-/demo/recipe.yaml}" ${JUDGELOOP_OVERRIDES:-} rollout.engine=vllm
       rollout.host=0.0.0.0 rollout.http_port=6020 rollout.grpc_port=7020

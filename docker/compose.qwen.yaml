@@ -6,7 +6,7 @@ services:
     build:
       target: judge
       args:
-        BASE: ${JUDGELOOP_VLLM_BASE:-vllm/vllm-openai:v0.32.0}
+        BASE: ${JUDGELOOP_VLLM_BASE:-vllm/vllm-openai:v0.36.0}
     command: >-
       serve judge "${JUDGELOOP_RECIPE:-/demo/recipe.yaml}"
       judge.backend.kind=vllm "judge.backend.model=${JUDGELOOP_QWEN:-Qwen/Qwen3-8B}" ${JUDGELOOP_OVERRIDES:-}
