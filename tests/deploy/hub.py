@@ -220,11 +220,11 @@ class _Handler(BaseHTTPRequestHandler):
         return content
 
     def hardware(self):
-        gpu = {"type": "gpu", "model": "A100", "vram": "80 GB", "manufacturer": "Nvidia"}
+        gpu = {"type": "gpu", "model": "A100", "manufacturer": "Nvidia"}
         price = {"unitCostMicroUSD": 50_000, "unitCostUSD": 0.05, "unitLabel": "minute"}
         return [
             {"name": name, "prettyName": name, "cpu": "8 vCPU", "ram": "32 GB", **price}
-            | {"accelerator": gpu | {"quantity": str(count)} if count else None}
+            | {"accelerator": gpu | {"quantity": str(count), "vram": f"{80 * count} GB"} if count else None}
             for name, count in FLAVORS.items()
         ]
 

@@ -162,6 +162,7 @@ def test_pods_get_their_gpus_secrets_claims_and_the_overlays_settings(space, tmp
 
     wait_for(lambda: len(space.waiting_pods()) == 4)
     pods = {" ".join(pod["spec"]["containers"][0]["args"][1::2]): pod["spec"] for pod in space.get("pod")}
+    pods = {name.removesuffix(" model.device=cuda"): pod for name, pod in pods.items()}
     gpus = {
         name: pod["containers"][0]["resources"]["requests"].get("nvidia.com/gpu")
         for name, pod in pods.items()

@@ -47,9 +47,9 @@ def require_disk_space(run_dir: Path, checkpoint_bytes: float, log_bytes: float,
 
 def require_auth_on_listeners(recipe: Recipe) -> None:
     require_auth_off_loopback("trainer", recipe.trainer)
-    if not recipe.judge_addresses:
+    if recipe.starts_judge:
         require_auth_off_loopback("judge", recipe.judge)
-    if not recipe.rollout.url:
+    if recipe.starts_rollout:
         require_auth_off_loopback("rollout", recipe.rollout)
 
 
@@ -65,9 +65,9 @@ def vllm_launches(recipe: Recipe) -> dict[str, VllmLaunch]:
     """List the vLLM servers that the run starts, each under the recipe key of its command."""
     rollout = recipe.rollout
     launches: dict[str, VllmLaunch] = {}
-    if rollout.engine == "vllm" and not (rollout.url or rollout.vllm.url):
+    if recipe.starts_rollout and rollout.engine == "vllm" and not rollout.vllm.url:
         launches["rollout.vllm.command"] = rollout.vllm
-    for backend in () if recipe.judge_addresses else recipe.judge.backends:
+    for backend in recipe.judge.backends if recipe.starts_judge else ():
         if isinstance(backend, VllmBackend):
             launches[f"vllm.command of the judge's {backend.model}"] = backend.vllm
     return launches
@@ -104,8 +104,8 @@ def import_services(recipe: Recipe) -> None:
         "judgeloop_trainer.learner.learner",
         "judgeloop_store.data.dataset",
     ]
-    modules += [] if recipe.judge_addresses else ["judgeloop_judge.service"]
-    if not recipe.rollout.url:
+    modules += ["judgeloop_judge.service"] if recipe.starts_judge else []
+    if recipe.starts_rollout:
         modules += ["judgeloop_rollout.service"]
         modules += (
             ["judgeloop_rollout.engines.embedded.engine"] if recipe.rollout.engine == "embedded" else []

@@ -22,7 +22,7 @@ def needed_variables(recipe: Recipe) -> dict[str, str]:
     names = {LEVEL_VARIABLE}
     if recipe.judge_addresses or recipe.rollout_addresses:
         names |= {TOKEN_VARIABLE, "REWARD_URL"}
-    if not recipe.judge_addresses:
+    if recipe.starts_judge:
         for prefixes in ABFORGE_PREFIXES.values():
             names |= _starting_with(*prefixes)
         for backend in recipe.judge.backends:

@@ -57,7 +57,8 @@ class SlurmResources(Section):
     cpus: PositiveInt | None = None
     """Cores on each node. By default 4 for each process that runs a model, and 2 in a job without one."""
     memory: Annotated[str, Field(pattern=r"^\d+[MGT]$")] | None = None
-    """The memory on each node, such as 64G. By default the cluster's own."""
+    """The memory on each node, such as 64G. By default a fifth more than `check` estimates, or in a job
+    without a model the cluster's own."""
     options: list[Annotated[str, AfterValidator(_sbatch_option)]] = []
     """More options for sbatch, such as [--account=lab, --qos=high]. A job's own follow those of `slurm`."""
 

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from huggingface_hub import HfApi, get_token, hf_hub_url
+from huggingface_hub import HfApi, JobHardwareInfo, get_token, hf_hub_url
 
 from judgeloop.check.checks import check_recipe
+from judgeloop.check.hardware import Machine, compare
 from judgeloop.check.machine import vllm_launches
 from judgeloop.check.mirror import describe_mirror
 from judgeloop.check.report import Report, size
 from judgeloop.launch.hf_jobs import bootstrap
 from judgeloop.launch.hf_jobs.archive import job_bundle, write_archive
 from judgeloop.launch.hf_jobs.requirements import extras, user_requirements
+from judgeloop.launch.logins import missing_logins
 from judgeloop.launch.own_build import wheel_name
 from judgeloop.launch.remote import cuda_overrides, detached, loopback_hosts, run_name
 from judgeloop.launch.variables import named_variables, needed_variables, recipe_variables
@@ -46,21 +48,23 @@ def launch(recipe: Recipe, *, dry_run: bool) -> None:
         owner = recipe.hf_jobs.namespace or api.whoami()["name"]
         repo = f"{owner}/{_DATASET}"
         recipe = recipe.model_copy(update={"mirror": recipe.mirror or f"{HUB_PREFIX}{repo}/runs/{name}"})
-        hardware, has_gpu = _describe_hardware(api, recipe)
+        offer = _find_flavor(api, recipe)
         _require_free_and_private(api, recipe, owner, repo)
     bundle = job_bundle(recipe, resumes=bool(recipe.fork) and _is_mirrored(recipe))
     named = named_variables("hf_jobs.secret_variables", recipe.hf_jobs.secret_variables)
     secrets = needed_variables(recipe) | recipe_variables(recipe) | secret_variables(requirements)
     secrets |= named | {"HF_TOKEN": token}
+    for login in missing_logins(recipe, secrets, "hf_jobs.secret_variables"):
+        raise InputError(str(login))
     with tempfile.TemporaryDirectory() as folder:
         report, archive = _check(recipe, Path(folder)), Path(folder, "job.tar.gz")
         sha256 = write_archive(archive, bundle, requirements)
-        report.add("Hardware", hardware)
+        _describe_hardware(offer, recipe, report)
         report.add("Carries", f"{size(archive.stat().st_size)}, to the private dataset {repo}")
         print(*report.lines(), sep="\n", flush=True)
         place = f"launches/{name}-{sha256[:16]}.tar.gz"
         job = _job(recipe, owner, hf_hub_url(repo, place, repo_type="dataset"), sha256)
-        job["command"] += cuda_overrides(recipe) if has_gpu else []
+        job["command"] += cuda_overrides(recipe) if offer.accelerator else []
         if dry_run:
             job["command"][2] = f"<the text of {bootstrap.__file__}>"
             job |= {"secrets": list(secrets), "files": [wheel_name(), *bundle.files]}
@@ -103,8 +107,8 @@ def _require_free_and_private(api: HfApi, recipe: Recipe, owner: str, repo: str)
         raise InputError(f"The dataset {repo} is public, and would get your files. Make it private.")
 
 
-def _describe_hardware(api: HfApi, recipe: Recipe) -> tuple[str, bool]:
-    """Check the flavor. Returns a line for the report, and whether there is a GPU."""
+def _find_flavor(api: HfApi, recipe: Recipe) -> JobHardwareInfo:
+    """Return the recipe's flavor, or raise if the run cannot start on it."""
     config, offers = recipe.hf_jobs, {offer.name: offer for offer in api.list_jobs_hardware()}
     if (offer := offers.get(config.flavor or "")) is None:
         raise InputError(f"Set hf_jobs.flavor to one of: {', '.join(offers)}.")
@@ -112,9 +116,24 @@ def _describe_hardware(api: HfApi, recipe: Recipe) -> tuple[str, bool]:
         raise InputError(f"vLLM needs a GPU, and {offer.name} has none. Set another hf_jobs.flavor.")
     if offer.accelerator:
         require_gpus(recipe, int(offer.accelerator.quantity), f"the flavor {offer.name}")
+    return offer
+
+
+def _describe_hardware(offer: JobHardwareInfo, recipe: Recipe, report: Report) -> None:
+    config = recipe.hf_jobs
     most = offer.unit_cost_usd * duration_seconds(config.timeout) / 60
     price = f", which would cost {most:,.2f} USD" if offer.unit_label == "minute" else ""
-    return f"{offer.name} for up to {config.timeout}{price}", bool(offer.accelerator)
+    report.add("Hardware", f"{offer.name} for up to {config.timeout}{price}")
+    if report.memory and (accelerator := offer.accelerator):
+        count = int(accelerator.quantity)
+        gpus = {str(index): _bytes(accelerator.vram) // count for index in range(count)}  # it is their total
+        compare(recipe, report.memory, Machine(f"the flavor {offer.name}", gpus, _bytes(offer.ram)), report)
+
+
+def _bytes(amount: str) -> int:
+    """Read an amount such as `80 GB`. The Hub's GB of memory is a GiB."""
+    number, unit = amount.split()
+    return int(float(number) * (2**40 if unit == "TB" else 2**30))
 
 
 def _is_mirrored(recipe: Recipe) -> bool:

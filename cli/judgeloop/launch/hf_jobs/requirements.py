@@ -17,11 +17,12 @@ from judgeloop_common.recipe.backends import OpenAIBackend
 
 def extras(recipe: Recipe) -> list[str]:
     """List the extras of judgeloop that the recipe needs."""
+    backends = recipe.judge.backends if recipe.starts_judge else []
     wanted = {
         "train": True,
         "vllm": any(launch.command[0] == "vllm" for launch in vllm_launches(recipe).values()),
         "quantize": recipe.model.quantization or recipe.train.optimizer == "adamw8bit",
-        "azure": any(isinstance(b, OpenAIBackend) and b.auth == "entra" for b in recipe.judge.backends),
+        "azure": any(isinstance(b, OpenAIBackend) and b.auth == "entra" for b in backends),
         "agents": "mcp" in {str(environment.kind) for environment in recipe.environments.values()},
         "tracking": recipe.tracking.tensorboard or recipe.tracking.wandb,
     }

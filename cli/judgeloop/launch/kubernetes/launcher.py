@@ -6,10 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import yaml
+from huggingface_hub import get_token
 
 from judgeloop.check.checks import check_recipe
+from judgeloop.check.report import Report
 from judgeloop.launch.kubernetes.kubectl import Kubectl, Object
 from judgeloop.launch.kubernetes.objects import SHARED, RunObjects, component
+from judgeloop.launch.logins import missing_logins
+from judgeloop.launch.memory import requested_gibibytes
 from judgeloop.launch.remote import detached, loopback_hosts
 from judgeloop_common.errors import InputError, JudgeloopError
 from judgeloop_common.recipe import Recipe
@@ -21,8 +25,9 @@ def launch(recipe: Recipe, *, check: bool, dry_run: bool) -> None:
     kubectl = Kubectl(recipe.kubernetes.namespace)
     base = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[4] / "deploy" / "kubernetes"
     run = RunObjects(recipe, kubectl.kustomize(recipe.kubernetes.overlay or base))
+    _require_logins(recipe, run)
     if check:
-        _check(recipe)
+        run.request_memory(requested_gibibytes(recipe, _check(recipe)))
     for host in loopback_hosts(recipe):
         print(f"note: The recipe calls {host}, which in a pod is the pod itself.", file=sys.stderr)
     if dry_run:
@@ -39,7 +44,21 @@ def launch(recipe: Recipe, *, check: bool, dry_run: bool) -> None:
     print(f"Stop it:   {kubectl} delete --cascade=foreground job {run.name}-trainer")
 
 
-def _check(recipe: Recipe) -> None:
+def _require_logins(recipe: Recipe, run: RunObjects) -> None:
+    """Refuse a run that lacks a login, unless the cluster or the overlay could give its pods one."""
+    variables = {name: value for secret in run.secrets for name, value in secret["stringData"].items()}
+    for login in missing_logins(recipe, variables, "kubernetes.secret_variables"):
+        if not (login.takes_cloud_identity or recipe.kubernetes.overlay):
+            raise InputError(str(login))
+        print(f"note: {login} Ignore this if your cluster gives its pods one.", file=sys.stderr)
+    if "HF_TOKEN" not in variables and get_token():
+        print(
+            "note: The pods lack your `hf auth login`. For private models or data, set HF_TOKEN.",
+            file=sys.stderr,
+        )
+
+
+def _check(recipe: Recipe) -> Report:
     fork = recipe.fork
     if (
         fork
@@ -54,6 +73,7 @@ def _check(recipe: Recipe) -> None:
     except JudgeloopError as error:
         raise type(error)(f"{error}\nIf only the cluster can reach that, launch with --no-check.") from None
     print(*report.lines(), sep="\n", file=sys.stderr)
+    return report
 
 
 def _describe(run: RunObjects) -> str:

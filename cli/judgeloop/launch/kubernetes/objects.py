@@ -9,7 +9,7 @@ import yaml
 from judgeloop.launch.kubernetes import project
 from judgeloop.launch.kubernetes.kubectl import Object
 from judgeloop.launch.kubernetes.workloads import ServicePods, workloads
-from judgeloop.launch.remote import run_name
+from judgeloop.launch.remote import cuda_overrides, run_name
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 
@@ -17,6 +17,7 @@ SHARED = "ReadWriteMany"
 _PLACEHOLDER = "judgeloop-run"
 _COMPONENT, _INSTANCE = "app.kubernetes.io/component", "app.kubernetes.io/instance"
 _SERVICES = ("judge", "rollout", "trainer", "learner")
+_MANIFESTS_MEMORY = {"judge": "2Gi", "rollout": "4Gi", "trainer": "4Gi"}
 
 
 def component(item: Object) -> str | None:
@@ -43,6 +44,7 @@ class RunObjects:
 
         hosts = {service: f"{self.name}-{service}" for service in services - {"learner"}}
         self._files = project.project_files(recipe, hosts)
+        self._on_cuda = cuda_overrides(recipe)
         self._trainers_claims = project.trainers_claims(recipe)
         self._keys = {path: f"file-{number}" for number, path in enumerate(self._files) if number}
         templates = {service: self._take(service) for service in hosts}
@@ -56,12 +58,23 @@ class RunObjects:
         reader = self._take("files")
         _container(reader)["image"] = self._image(self.workloads[0])
         filled = [self._fill(copy.deepcopy(templates[each.service]), each) for each in self.workloads]
+        self._filled = list(zip(self.workloads, filled, strict=True))
         self.objects = [self._config_map(), *self.objects, reader, *reversed(filled)]
         self.secrets = [
             self._new("Secret", f"-{service}") | {"stringData": values}
             for service, values in project.variables(recipe).items()
             if service in services
         ]
+
+    def request_memory(self, gibibytes: dict[str, int]) -> None:
+        """Give each pod that runs a model its service's estimate, unless the overlay has set its memory."""
+        for workload, item in self._filled:
+            service = "trainer" if workload.service == "learner" else workload.service
+            resources = _container(item)["resources"]
+            is_untouched = resources.get("requests", {}).get("memory") == _MANIFESTS_MEMORY[service]
+            has_limit = "memory" in resources.get("limits", {})
+            if workload.need.processes and service in gibibytes and is_untouched and not has_limit:
+                resources["requests"]["memory"] = f"{gibibytes[service]}Gi"
 
     def _take(self, suffix: str) -> Object:
         """Remove a Deployment or Job from `objects`, and return it to be used as a template."""
@@ -100,8 +113,10 @@ class RunObjects:
         """Give a template its image, arguments, replicas, GPUs and mounts."""
         pod, container = item["spec"]["template"], _container(item)
         container["image"] = self._image(workload)
+        arguments = [f"--task={task}" for task in workload.tasks]
+        arguments += self._on_cuda if workload.need.gpus else []
         # Kubernetes would expand a $(NAME) in a task's name.
-        container["args"] += [f"--task={task.replace('$', '$$')}" for task in workload.tasks]
+        container["args"] += [argument.replace("$", "$$") for argument in arguments]
         if workload.pods > 1:
             item["spec"]["replicas"] = workload.pods
         if gpus := workload.need.gpus:

@@ -19,9 +19,6 @@ def project_files(recipe: Recipe, hosts: dict[str, str]) -> dict[str, bytes]:
     bundle = LaunchBundle(recipe, inputs=True, keep=list(recipe.kubernetes.claims.values()))
     settings = bundle.settings
     settings |= {"run_dir": "/runs/run", "discovery": None}
-    for section in (settings["model"], settings["judge"]["backend"]):
-        if section.get("device") == "auto":  # its pod has a GPU, and must not quietly do without
-            section["device"] = "cuda"
     for service, host in hosts.items():
         if settings[service]["tls"]:
             raise InputError(

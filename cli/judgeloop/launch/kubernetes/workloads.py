@@ -33,12 +33,12 @@ def workloads(recipe: Recipe) -> list[ServicePods]:
     found = [ServicePods("trainer", _TORCH_WITH_CUDA if need.gpus else "trainer", need)]
     if recipe.train.nodes > 1:
         found.append(replace(found[0], service="learner", pods=recipe.train.nodes - 1))
-    if not recipe.rollout_addresses:
+    if recipe.starts_rollout:
         need = rollout_need(recipe)
         embedded = _TORCH_WITH_CUDA if need.gpus else "rollout"
         image = "rollout-vllm" if recipe.rollout.engine == "vllm" else embedded
         found.append(ServicePods("rollout", image, need, recipe.rollout.replicas))
-    return found if recipe.judge_addresses else found + _judges(recipe)
+    return found + _judges(recipe) if recipe.starts_judge else found
 
 
 def _judges(recipe: Recipe) -> list[ServicePods]:
@@ -57,7 +57,7 @@ def _judge(config: JudgeConfig, tasks: tuple[str, ...] = (), suffix: str = "") -
     kinds, need = set(config.local_models), judge_need(config)
     if len(kinds) > 1:
         raise InputError(
-            "No image has both vLLM and the embedded judge. "
+            "A judge's image has either vLLM or the embedded judge. "
             "Keep their tasks apart, by listing those of one kind in kubernetes.judges."
         )
     image = f"judge-{kinds.pop()}" if kinds else "judge"

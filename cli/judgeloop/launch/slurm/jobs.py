@@ -1,10 +1,12 @@
 """Decides which jobs a recipe needs, and what each asks Slurm for."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from judgeloop.check.hardware import on_one_machine
 from judgeloop.launch.remote import cuda_overrides
 from judgeloop.needs import (
     Need,
@@ -23,6 +25,7 @@ from judgeloop_judge.api import narrowed, served_tasks
 
 TRAINER = "trainer"
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send a signal this much early
+_MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,19 @@ def plan_jobs(recipe: Recipe) -> list[Job]:
     return [replace(job, command=[*job.command, *on_cuda]) if job.gpus else job for job in jobs]
 
 
+def with_memory(job: Job, recipe: Recipe, gibibytes: dict[str, int]) -> Job:
+    """Give a job that runs a model its service's estimate, unless the user has asked for memory."""
+    asked = job.resources
+    has_option = any(option.partition("=")[0] in _MEMORY_OPTIONS for option in asked.options)
+    if asked.memory or has_option or any(name.startswith("SBATCH_MEM_PER_") for name in os.environ):
+        return job
+    verb, service, *_ = job.command
+    count = on_one_machine(recipe, gibibytes) if verb == "run" else gibibytes.get(service)
+    if not (count and job.need.processes):
+        return job
+    return replace(job, resources=asked.model_copy(update={"memory": f"{count}G"}))
+
+
 def _whole_run(recipe: Recipe) -> Job:
     if recipe.train.nodes > 1:
         raise InputError("slurm.one_allocation is one node. Remove it, or set train.nodes to 1.")
@@ -76,8 +92,8 @@ def _whole_run(recipe: Recipe) -> Job:
 
 def _services(recipe: Recipe) -> list[Job]:
     slurm = recipe.slurm
-    jobs = [] if recipe.judge_addresses else _judges(recipe)
-    if not recipe.rollout_addresses:
+    jobs = _judges(recipe) if recipe.starts_judge else []
+    if recipe.starts_rollout:
         roles = replica_names("rollout", recipe.rollout.replicas)
         ports = free_ports("rollout") if len(roles) > 1 else []  # two of them may land on one node
         jobs += [

@@ -1,18 +1,20 @@
 """Checks a recipe, and puts its jobs in Slurm's queue."""
 
+import json
 import os
 import re
 import secrets
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from judgeloop.launch.remote import run_name
 from judgeloop.launch.slurm.client import SlurmClient
-from judgeloop.launch.slurm.jobs import TRAINER, plan_jobs
+from judgeloop.launch.slurm.jobs import TRAINER, plan_jobs, with_memory
 from judgeloop.launch.slurm.scripts import Scripts
-from judgeloop.launch.slurm.snapshot import new_folder, write_snapshot
+from judgeloop.launch.slurm.snapshot import MEMORY_FILE, new_folder, write_snapshot
 from judgeloop_common.errors import InputError, UnavailableError, cause_of
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.loading import default_run_dir
@@ -20,7 +22,7 @@ from judgeloop_common.service.auth import TOKEN_VARIABLE, environment_token
 
 
 def launch(path: Path, recipe: Recipe, *, dry_run: bool) -> None:
-    scratch, name, jobs = _scratch(recipe), run_name(recipe), plan_jobs(recipe)
+    scratch, name, jobs = scratch_folder(recipe), run_name(recipe), plan_jobs(recipe)
     if recipe.run_dir == default_run_dir(path):
         recipe = recipe.model_copy(update={"run_dir": scratch / "runs" / name})
     if recipe.slurm.image and not recipe.slurm.image.exists():
@@ -37,9 +39,11 @@ def launch(path: Path, recipe: Recipe, *, dry_run: bool) -> None:
         write_snapshot(scripts, scripts.python(scratch, path.resolve().parent))
         token = environment_token() or secrets.token_urlsafe(32)
         client = SlurmClient({key for job in jobs for key in scripts.options(job)}, {TOKEN_VARIABLE: token})
-        if shutil.which("sbatch") or not dry_run:
+        can_ask = bool(shutil.which("sbatch")) or not dry_run
+        if can_ask:
             _ask_slurm(client, scripts)
         _run_preflight(folder, token, download=not dry_run)
+        scripts = _request_memory(scripts, client if can_ask else None)
         if dry_run:
             _show(scripts)
         else:
@@ -52,7 +56,7 @@ def launch(path: Path, recipe: Recipe, *, dry_run: bool) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _scratch(recipe: Recipe) -> Path:
+def scratch_folder(recipe: Recipe) -> Path:
     if recipe.slurm.scratch:
         return recipe.slurm.scratch
     if not os.environ.get("SCRATCH"):
@@ -83,6 +87,30 @@ def _run_preflight(folder: Path, token: str, *, download: bool) -> None:
             "Nothing was submitted, because the check cannot run in the jobs' environment. See that "
             "slurm.setup or slurm.image gives a python3 with the libraries of judgeloop's `train` extra."
         )
+
+
+def _request_memory(scripts: Scripts, client: SlurmClient | None) -> Scripts:
+    """Write the jobs' scripts again, with the main memory that the check has estimated.
+
+    A job for which Slurm refuses that keeps the cluster's default, since some clusters take no such request.
+    """
+    gibibytes, jobs = json.loads((scripts.folder / MEMORY_FILE).read_text()), []
+    for job in scripts.jobs:
+        sized, script = with_memory(job, scripts.recipe, gibibytes), scripts.folder / f"{job.role}.sbatch"
+        script.write_text(scripts.sbatch(sized), encoding="utf-8")
+        try:
+            if client and sized != job:
+                client.require_acceptable(script)
+        except InputError:
+            print(
+                f"{'Warning':<12}The {job.role} job needs about {sized.resources.memory} of main memory, "
+                "which Slurm refuses. It gets the cluster's default, and is killed if it needs more. "
+                "See slurm.memory."
+            )
+            sized = job
+            script.write_text(scripts.sbatch(job), encoding="utf-8")
+        jobs.append(sized)
+    return replace(scripts, jobs=jobs)
 
 
 def _show(scripts: Scripts) -> None:

@@ -1,5 +1,6 @@
 """What a launch runs in the jobs' own environment before it submits them: `preflight RECIPE [download]`."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from huggingface_hub import snapshot_download
 
 from judgeloop.check.checks import check_recipe
 from judgeloop.check.machine import TRAINING_LIBRARIES
+from judgeloop.launch.memory import requested_gibibytes
+from judgeloop.launch.slurm.snapshot import MEMORY_FILE
 from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError, UnavailableError, require_extra, summarize
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_common.recipe.backends import OpenAIBackend
@@ -18,8 +21,10 @@ def preflight(path: Path, *, download: bool) -> None:
     for library in TRAINING_LIBRARIES:
         require_extra("train", library, "The jobs' Python")
     recipe = load_recipe(Recipe, path)
-    print(*check_recipe(recipe).lines(), sep="\n", flush=True)
-    backends = [] if recipe.judge_addresses else recipe.judge.backends
+    report = check_recipe(recipe)
+    print(*report.lines(), sep="\n", flush=True)
+    path.with_name(MEMORY_FILE).write_text(json.dumps(requested_gibibytes(recipe, report)))
+    backends = recipe.judge.backends if recipe.starts_judge else []
     models = {recipe.model.name, *(each.model for each in backends if not isinstance(each, OpenAIBackend))}
     for name in sorted(models) if download else ():
         if not Path(name).is_absolute():

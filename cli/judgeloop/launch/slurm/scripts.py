@@ -20,11 +20,16 @@ from judgeloop_store.run import layout
 _CACHES = {
     "XDG_CACHE_HOME": "xdg",
     "VLLM_CONFIG_ROOT": "vllm-config",
-    "TRITON_CACHE_DIR": "triton",
-    "CUDA_CACHE_PATH": "cuda",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "WANDB_DATA_DIR": "wandb-data",
     "WANDB_CONFIG_DIR": "wandb-config",
+}
+# These are on the node's own disk. On a shared one, processes that compile at once meet stale files.
+_COMPILE_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "VLLM_CACHE_ROOT": "vllm",
+    "CUDA_CACHE_PATH": "cuda",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
 _PATH_KEYS = (
     *("run_dir", "mirror", "run", "path", "name", "tokenizer", "adapter", "model"),
@@ -115,6 +120,11 @@ class Scripts:
             f"cache={_quote(scratch / 'cache')}",
             'export HF_HOME="${HF_HOME:-$cache/huggingface}"',
             *(f'export {name}="$cache/{place}"' for name, place in _CACHES.items()),
+            'kernels="${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/judgeloop-kernels-$UID"',
+            'mkdir -m 700 "$kernels" 2>/dev/null',
+            "# What is in that folder will be run, so it must be nobody else's.",
+            "[[ -d $kernels && -O $kernels && ! -L $kernels ]] || kernels=$(mktemp -d || mktemp -d -p /tmp)",
+            *(f'export {name}="$kernels/{place}"' for name, place in _COMPILE_CACHES.items()),
         ]
         # Jobs inherit the launch's environment, which has the variables that stand for secrets.
         setup = self.recipe.model_dump(mode="json", include={"slurm"})["slurm"]["setup"]
@@ -141,10 +151,11 @@ class Scripts:
         return [
             'mkdir -p "$HF_HOME"',
             'exec apptainer exec ${CUDA_VISIBLE_DEVICES:+--nv} --pwd "$PWD" --bind "$HF_HOME" \\',
+            '    --bind "$kernels" \\',
             *(f"    --bind {_quote(folder)} \\" for folder in outermost),
             f'    {_quote(image)} env PYTHONNOUSERSITE=1 PYTHONPATH="$PWD/lib" \\',
             # An image's own variables would win over those that it inherits.
-            *(f'    {name}="${name}" \\' for name in ("HF_HOME", *_CACHES)),
+            *(f'    {name}="${name}" \\' for name in ("HF_HOME", *_CACHES, *_COMPILE_CACHES)),
             '    python3 -P "${arguments[@]}"',
         ]
 

@@ -10,6 +10,9 @@ from judgeloop.launch.own_build import build_wheel
 from judgeloop.launch.slurm.scripts import Scripts
 from judgeloop_common.service.auth import is_loopback
 
+MEMORY_FILE = "memory.json"
+"""Where the check, which runs in the jobs' own Python, leaves the GiB that each service should ask for."""
+
 
 def new_folder(launches: Path) -> Path:
     """Make a launch's folder. It is numbered, so that a dry run shows the paths of the launch after it."""
