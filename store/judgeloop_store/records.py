@@ -68,7 +68,7 @@ class Outcome:
 
 @dataclass
 class Sample:
-    """One answer of the policy to a row, or one episode."""
+    """One answer of the policy to a row, or one episode. In supervised tuning it is the row's own answer."""
 
     index: int
     version: int
@@ -76,6 +76,7 @@ class Sample:
     tokens: Tokens
     """The tokens that the policy sampled, over all turns."""
     logprobs: Logprobs
+    """The engine's logprob of each token. It is empty for a row's own answer."""
     truncated: bool
     text: str
     """The answer, or an episode's transcript."""

@@ -33,18 +33,17 @@ class PolicyTokenizer:
     """The policy's tokenizer and chat template, with a vision model's processor if it has one."""
 
     def __init__(self, model: ModelConfig) -> None:
-        name, trust = model.tokenizer or model.name, model.trust_remote_code
+        trust = model.trust_remote_code
         with loading(model.name):
             self.model_config = transformers.AutoConfig.from_pretrained(model.name, trust_remote_code=trust)
         self._name = model.name
         self.vision = load_vision(model.name, trust)
         self._tokenizer = load_tokenizer(model, self.vision)
         self._expanding = threading.Lock()
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                f"The tokenizer of {name} has no chat template. "
-                "Use the model's instruct version, or set model.chat_template to a Jinja file."
-            )
+        self.is_plain_text = not self._tokenizer.chat_template
+        """Whether this is a base model without a chat template, whose messages are shown as plain text."""
+        if self.is_plain_text:
+            self._tokenizer.chat_template = _plain_text_template(self._tokenizer)
         self.chat_template: str = self._tokenizer.get_chat_template()
         self.context_length = context_length(self.model_config)
         self._decoder = ResponseDecoder(
@@ -102,6 +101,18 @@ class PolicyTokenizer:
         vision = self.require_vision()
         with self._expanding:
             return ContextImage.of(file, vision.expand(file), vision.token_id)
+
+    def pieces(self, text: str) -> list[str]:
+        """Cut a text before each control token. Encoding the pieces one by one gives the text's own ids."""
+        return [piece for piece in self._before_control_token.split(text) if piece]
+
+    @cached_property
+    def _before_control_token(self) -> re.Pattern[str]:
+        """A token that swallows the space before it, or lies inside a longer one, is no place to cut."""
+        added = list(self._tokenizer.added_tokens_decoder.values())
+        tails = "\0".join(token.content[1:] for token in added)
+        exact = [t.content for t in added if t.special and not (t.lstrip or t.normalized or t.single_word)]
+        return re.compile(f"(?={_any_of(token for token in exact if token not in tails).pattern})")
 
     def with_images(self, ids: list[int], images: Sequence[ContextImage]) -> list[int]:
         """Return newly encoded `ids`, with each image's ids in place of the template's one image token."""
@@ -191,6 +202,16 @@ class PolicyTokenizer:
             ids = getattr(config, "eos_token_id", None)
             found += ids if isinstance(ids, list) else [ids]
         return found
+
+
+def _plain_text_template(tokenizer: Any) -> str:
+    """Return a template without roles: a lone prompt stays as it is, and an answer ends the text."""
+    adds_start = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    return ("{{ bos_token }}" if adds_start else "") + (
+        "{% for message in messages %}{% if message.role == 'assistant' %}"
+        "{{ message.content }}{{ eos_token }}"
+        "{% else %}{{ '' if loop.first else '\\n\\n' }}{{ message.content }}{% endif %}{% endfor %}"
+    )
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -64,10 +64,12 @@ def test_a_template_that_refuses_a_row_names_it(variant, load, write):
         load(write("rows.jsonl", [{"prompt": "a"}]), variant("{{ raise_exception('No system role') }}"))
 
 
-def test_a_model_without_a_chat_template_is_refused(variant, tmp_path):
+def test_a_model_without_a_chat_template_is_shown_plain_text(variant, load, write, tmp_path):
     (tmp_path / "model/chat_template.jinja").unlink()
-    with pytest.raises(InputError, match=r"set model\.chat_template"):
-        variant()
+    base = variant()
+    rows = load(write("rows.jsonl", [{"prompt": "1 + 1 ="}, {"prompt": "Hi", "system": "Be kind."}]), base)
+    assert [base.decode(row.prompt_ids) for row in rows] == ["1 + 1 =", "Be kind.\n\nHi"]
+    assert base.response_text(rows[0].prompt_ids, base.encode([" 2\n\nSo.<|im_end|>x"])[0]) == " 2\n\nSo."
 
 
 def test_a_control_token_that_a_row_quotes_stays_text(load, write):

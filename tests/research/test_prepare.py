@@ -121,3 +121,19 @@ def test_a_refusal_writes_nothing_and_overwrites_nothing(cli, write, raw_row):
         cli("prepare", "abforge_task1", raw, "--out", "out", "--val-rows", 1)
     assert [path.name for path in Path("out").iterdir()] == ["val.parquet"]
     assert mine.read_text() == '{"mine": 1}\n'
+
+
+def test_the_supervised_split_has_the_rl_prompt_and_abforges_answer_format(cli, write):
+    def paper(number, **changes):
+        texts = dict.fromkeys(("global_cot", "global_result", "detail_think", "detail_plan", "goal"), "x")
+        flags = {"in_sft_task1": True, "sft_run_task1": number != 0, "in_sft_task2": number < 2}
+        return {"title": f"Paper {number}", "content": "Body", **texts, **flags, **changes}
+
+    write("raw.jsonl", [paper(0), paper(1), paper(2), paper(3, global_cot="")])
+    cli("prepare", "abforge_task1_sft", "raw.jsonl", "--out", "one", "--val-rows", "0")
+    cli("prepare", "abforge_task2_sft", "raw.jsonl", "--out", "two", "--val-rows", "0")
+    assert sorted(titles("one/train.parquet")) == ["Paper 1", "Paper 2"]
+    assert sorted(titles("two/train.parquet")) == ["Paper 0", "Paper 1"]
+    row = read("two/train.parquet")[0]
+    assert row["completion"] == "<Think>\nx\n</Think>\n\n<Proposed_Plan>\nx\n</Proposed_Plan>"
+    assert row["data_source"] == "abforge_task2" and "<Goal>\nx\n</Goal>" in row["prompt"]

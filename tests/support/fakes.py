@@ -124,6 +124,11 @@ class FakeLearner(Hooks):
         ]
         return [np.full(len(c.tokens), -len(self.weights), np.float32) for c in completions]
 
+    async def evaluate(self, round):
+        await self.hook("evaluate")
+        tokens = sum(len(c.tokens) for batch in round for group in batch for c in group.completions)
+        return [{"tokens": tokens, "loss": tokens / (1 + len(self.weights))}]
+
     async def export(self):
         await self.hook("export")
         return Adapter('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}', b"")

@@ -16,11 +16,14 @@ from judgeloop.compare.comparison import compare_models
 from judgeloop.evaluate.evaluation import Evaluation
 from judgeloop.infer.inference import Inference
 from judgeloop.judges import open_judge
+from judgeloop.prepare.answers import prepare_answers
 from judgeloop_common.errors import InputError, JudgeloopError
 from judgeloop_common.recipe import Recipe, load_recipe
+from judgeloop_store.data import load_data
 from judgeloop_store.mirror.mirror import Mirror
-from judgeloop_store.results import latest_lines
+from judgeloop_store.results import latest_lines, sample_id
 from judgeloop_store.run.rollout_log import RolloutLog
+from judgeloop_store.tokenizer import PolicyTokenizer
 from judgeloop_trainer import service
 from judgeloop_trainer.learner.hosting.remote import open_learner
 from tests.support.models import draw_image, save_tiny_vision_model
@@ -181,3 +184,21 @@ async def test_answers_and_episodes_are_not_resumed_as_one(rig, first_has_enviro
     recipes[not first_has_environment]()
     with pytest.raises(InputError, match=r"(?s)other settings.*\n  environments"):
         await infer(rig)
+
+
+async def test_answers_that_eval_scored_well_become_supervised_rows(rig):
+    rig.write(val_rows=8)
+    await infer(rig)
+    scores, out = await evaluate(rig), rig.folder / "best"
+    prepare_answers([rig.folder / "a.scores.jsonl"], out, min_score=0.5, val_rows=2, seed=0)
+    rig.write(algorithm={"preset": "sft"}, data={"train": "best/train.jsonl", "val": "best/val.jsonl"})
+    recipe = load_recipe(Recipe, rig.recipe)
+    train, val = load_data(recipe, PolicyTokenizer(recipe.model))
+    good = [
+        line for line in latest_lines(rig.folder / "a.jsonl", "outputs") if scores[sample_id(line)] >= 0.5
+    ]
+    assert 2 < len(good) < 16
+    assert {(row.prompt, row.answer.text) for row in (*train, *val)} == {
+        (g["prompt"], g["response"]) for g in good
+    }
+    assert len({row.prompt for row in val} - {row.prompt for row in train}) == 2

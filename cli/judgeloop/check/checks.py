@@ -37,7 +37,8 @@ def check_judge(recipe: JudgeRecipe, why_no_more: str) -> Report:
     from judgeloop.check import judging
 
     report = Report()
-    asyncio.run(judging.try_backends(recipe, report))
+    if recipe.algorithm.uses_judge:
+        asyncio.run(judging.try_backends(recipe, report))
     report.add("Not checked", f"the model, the rows, memory and disk space: {why_no_more}")
     return report
 
@@ -59,7 +60,10 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
 
     tokenizer = PolicyTokenizer(recipe.model)
     shape = policy.measure(recipe, tokenizer.model_config, report)
-    policy.require_judge_models(recipe)
+    if recipe.starts_judge:
+        policy.require_judge_models(recipe)
+    if tokenizer.is_plain_text:
+        report.add("Template", "the model has no chat template, so it is shown each prompt as plain text")
     train, val = load_data(recipe, tokenizer)
     datasets = [train, val] if val else [train]
     plan = RunPlan(recipe, train, val)
@@ -68,11 +72,13 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
         refuse_misfit(recipe, parent_settings, data_hashes(train, val), plan.steps)
     policy.require_context(recipe, tokenizer.context_length, datasets)
     plan.describe(report)
-    tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
-    forecast.warn_of_listwise_validation(tasks, report)
-    asyncio.run(judge_context.require_room(plan, tokenizer, tasks, report))
+    if recipe.algorithm.uses_judge:
+        tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
+        forecast.warn_of_listwise_validation(tasks, report)
+        asyncio.run(judge_context.require_room(plan, tokenizer, tasks, report))
     asyncio.run(episodes.try_environments(recipe, tokenizer, datasets, report))
-    forecast.describe_judging(plan, tasks, shape.active / recipe.train.ranks, report)
+    if recipe.algorithm.uses_judge:
+        forecast.describe_judging(plan, tasks, shape.active / recipe.train.ranks, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
     report.add("Main memory", memory.describe_main_memory(recipe, shape, int(train.prompt_lengths.max())))
     if run_dir:

@@ -38,7 +38,8 @@ class RunPlan:
             if shared := len(self.val.row_digests() & self.train.row_digests()):
                 report.warnings.append(f"Validation rows that are in the training data too: {shared:,}.")
         per_epoch, left = divmod(self.train.epoch_length, config.prompts_per_step)
-        text = f"{self.steps:,}, each of {config.prompts_per_step} prompts x {config.group_size} samples"
+        size = "rows" if algorithm.is_supervised else f"prompts x {config.group_size} samples"
+        text = f"{self.steps:,}, each of {config.prompts_per_step} {size}"
         text += f"; an epoch has {per_epoch:,}" + (f" and leaves out {left:,} of its rows" if left else "")
         text += f"; {self.steps_done:,} are done" if self.steps_done else ""
         report.add("Steps", text, headline=f"{len(self.train):,} rows, {self.steps:,} steps")
@@ -54,6 +55,8 @@ class RunPlan:
         rows = [train[index] for index in range(0, len(train), math.ceil(len(train) / 100))]
         group = fmean(len(json.dumps([row.prompt, row.reference, row.extra])) for row in rows)
         group += _LOG_BYTES["prompt token"] * float(train.prompt_lengths.mean())
+        if answers := [len(row.answer.tokens) for row in rows if row.answer]:
+            return self.groups_left * (group + _LOG_BYTES["prompt token"] * fmean(answers))
         sample = _LOG_BYTES["sampled token"] * self.recipe.rollout.max_new_tokens + _LOG_BYTES["verdict"]
         validation = len(self.val or ()) * (group + config.val_samples * sample)
         return self.groups_left * (group + config.group_size * sample) + self.validations_left * validation
@@ -61,6 +64,7 @@ class RunPlan:
 
 def _describe_rows(label: str, dataset: Dataset, report: Report) -> None:
     mean, longest = dataset.prompt_lengths.mean(), dataset.prompt_lengths.max()
-    report.add(label, f"{len(dataset):,} rows; prompts average {mean:,.0f} tokens, and reach {longest:,}")
+    what = "with their answers they" if dataset[0].answer else "prompts"
+    report.add(label, f"{len(dataset):,} rows; {what} average {mean:,.0f} tokens, and reach {longest:,}")
     if dataset.overlong:
         report.warnings.append(dataset.describe_overlong())

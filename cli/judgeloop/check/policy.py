@@ -50,12 +50,15 @@ def measure(recipe: Recipe, config: Any, report: Report) -> ModelShape:
         experts=sum(each.numel() for name, each in model.named_parameters() if ".experts." in name),
         in_4_bits=_in_4_bits(recipe.model, model),
     )
-    _require_servable(recipe, shape.config, rank)
+    is_sampled = not recipe.algorithm.is_supervised
+    if is_sampled:
+        _require_servable(recipe, shape.config, rank)
     method = f"LoRA of rank {rank}" if rank else "full tuning"
     counts = f"{shape.parameters / 1e6:,.1f} M parameters; {method} trains {trained / 1e6:,.2f} M"
     report.add("Model", f"{recipe.model.name}: {counts}")
-    _describe_gap(recipe, bool(shape.experts), report)
-    if reason := why_prompts_cannot_be_shared(model):
+    if is_sampled:
+        _describe_gap(recipe, bool(shape.experts), report)
+    if is_sampled and (reason := why_prompts_cannot_be_shared(model)):
         report.warnings.append(
             f"A group cannot share its prompt in this model, so it trains slower: {reason}."
         )
@@ -150,6 +153,9 @@ def require_judge_models(recipe: Recipe) -> None:
 
 def require_context(recipe: Recipe, model_context: int, datasets: Sequence[Dataset]) -> None:
     """Refuse a context that would cut samples short, which would be judged as the policy's own failure."""
+    if recipe.algorithm.is_supervised:
+        _require_rows_fit(model_context, datasets)
+        return
     context, new_tokens = _served_context(recipe, model_context), recipe.rollout.max_new_tokens
     for name, environment in recipe.environments.items():
         if min(environment.max_tokens, model_context) > context:
@@ -163,6 +169,15 @@ def require_context(recipe: Recipe, model_context: int, datasets: Sequence[Datas
                 f"{longest.origin} has {len(longest.prompt_ids):,} tokens and an answer may have "
                 f"{new_tokens:,}, but the context holds {context:,}. "
                 "Lower data.max_prompt_tokens or rollout.max_new_tokens."
+            )
+
+
+def _require_rows_fit(context: int, datasets: Sequence[Dataset]) -> None:
+    for dataset in datasets:
+        if (length := int(dataset.prompt_lengths.max())) > context:
+            raise InputError(
+                f"{dataset[int(dataset.prompt_lengths.argmax())].origin} has {length:,} tokens, but the "
+                f"model's context holds {context:,}. Set data.max_row_tokens={context} to leave it out."
             )
 
 

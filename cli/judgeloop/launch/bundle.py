@@ -51,6 +51,7 @@ class LaunchBundle:
         # A fork that has begun resumes without its parent, which may have gone.
         self._with_parent = with_parent and recipe.fork is not None and recipe.fork.run.exists()
         self._inputs, self._keep, self._data = inputs, keep, recipe.data
+        self._is_supervised = recipe.algorithm.is_supervised
         self._places: dict[Path, str] = {}
         code = find_user_code(recipe).files
         named = [each.cwd for each in recipe.environments.values() if isinstance(each, McpConfig)]
@@ -135,7 +136,8 @@ class LaunchBundle:
 
     def _images(self, source: Source, files: list[Path], root: Path) -> Iterator[Path]:
         for file in filter(Path.is_file, files):
-            yield from _images_to_carry(file, self._data.row_format(source), source.limit, root, self._keep)
+            named = _named_images(file, self._data.row_format(source), source.limit, self._is_supervised)
+            yield from _images_to_carry(file, named, root, self._keep)
 
     def _place(self, kind: str, path: Path) -> str:
         """Name a path's folder in the bundle. The name is the same at each launch, so that a run resumes."""
@@ -158,13 +160,13 @@ def find_user_code(recipe: JudgeRecipe) -> Imports:
 
 
 def _images_to_carry(
-    file: Path, row_format: RowFormat, limit: int | None, root: Path, keep: Sequence[Path]
+    file: Path, named: Iterator[tuple[str, Path]], root: Path, keep: Sequence[Path]
 ) -> Iterator[Path]:
     """List the image files that a data file's rows name, and that must go along with it.
 
     Rows are not rewritten, so an image moves with `root`, or must be in a folder of `keep`.
     """
-    for written, image in _named_images(file, row_format, limit):
+    for written, image in named:
         if written.startswith(("/", "file://")):
             if any(map(image.is_relative_to, keep)):
                 continue
@@ -176,15 +178,18 @@ def _images_to_carry(
         )
 
 
-def _named_images(file: Path, row_format: RowFormat, limit: int | None) -> Iterator[tuple[str, Path]]:
+def _named_images(
+    file: Path, row_format: RowFormat, limit: int | None, with_answers: bool
+) -> Iterator[tuple[str, Path]]:
     """Yield each image's path as written and as found. What is wrong with a row is for `check` to say."""
     if not find_spec("pyarrow"):  # the base install reads no rows
         return
+    from judgeloop_store.data.examples import ExampleBuilder
     from judgeloop_store.data.formats import read_records
     from judgeloop_store.data.image_cells import locate
     from judgeloop_store.data.prompts import PromptBuilder
 
-    builder = PromptBuilder(row_format)
+    builder = (ExampleBuilder if with_answers else PromptBuilder)(row_format)
     with suppress(InputError):
         for _, record in islice(read_records(str(file), file, builder.expected_columns), limit):
             for written in builder.build(record).images:

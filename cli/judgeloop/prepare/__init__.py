@@ -1,1 +1,1 @@
-"""`judgeloop prepare` turns ABForge's raw rows into training files."""
+"""`judgeloop prepare` turns ABForge's raw rows, or answers that scored well, into training files."""

@@ -1,7 +1,7 @@
-"""Converts a raw row of one of ABForge's two tasks to a row in verl's schema."""
+"""Converts a raw row of one of ABForge's tasks to one for RL, in verl's schema, or for supervised tuning."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,7 @@ class TaskConverter:
     content_characters: int
     """How much of the paper the policy is shown. The judge is shown all of it."""
     split_flag: str
-    """The column of the released table that marks the papers of this task's RL split."""
+    """The column of the released table that marks the papers of this task's split."""
     required: Mapping[str, str]
     """The raw column of each field in extra_info."""
     ground_truth: str
@@ -88,14 +88,19 @@ class TaskConverter:
         )
 
     def in_split(self, record: Mapping[str, Any]) -> bool:
-        """Return whether the row is meant for this task's RL. Every row of an export without flags is."""
+        """Return whether the row is in this task's split. Every row of an export without flags is."""
         columns = {column_name(name): value for name, value in record.items()}
         if not any(name.startswith(("in_rl_task", "in_sft_task")) for name in columns):
             return True
-        flag = str(columns.get(self.split_flag)).strip().lower()
+        name = self.flag_among(columns)
+        flag = str(columns.get(name)).strip().lower()
         if flag not in _YES | _NO:
-            raise InputError(f"`{self.split_flag}` must be true or false, not {flag[:40]!r}.")
+            raise InputError(f"`{name}` must be true or false, not {flag[:40]!r}.")
         return flag in _YES
+
+    def flag_among(self, columns: Collection[str]) -> str:
+        """Return the column that says whether a row with these columns is in the split."""
+        return self.split_flag
 
     def missing(self, raw: Mapping[str, Any]) -> list[str]:
         return [column for column in self.required.values() if not _text(raw, column).strip()]
@@ -113,6 +118,35 @@ class TaskConverter:
             "ability": "ablation_design",
             "reward_model": {"style": "model", "ground_truth": extra[self.ground_truth]},
             "extra_info": extra,
+        }
+
+
+@dataclass(frozen=True)
+class SupervisedConverter(TaskConverter):
+    """Makes a prompt and a `completion` of a task's supervised split. The prompt is the one that RL uses."""
+
+    result_tag: str = ""
+
+    @property
+    def schema(self) -> pa.Schema:
+        extra = {"title": pa.string(), "split": pa.string(), "index": pa.int64()}
+        texts = dict.fromkeys(("data_source", "prompt", "completion"), pa.string())
+        return pa.schema(texts | {"extra_info": pa.struct(extra)}, metadata={"judgeloop.format_version": "1"})
+
+    def flag_among(self, columns: Collection[str]) -> str:
+        """The released table also marks the rows that ABForge's own run took, after its filters."""
+        taken_by_their_run = self.split_flag.replace("in_sft_", "sft_run_")
+        return taken_by_their_run if taken_by_their_run in columns else self.split_flag
+
+    def convert(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        fields = {field: _text(raw, column) for field, column in self.required.items()}
+        shown = fields | {"paper_context": fields["paper_context"][: self.content_characters]}
+        tag, thinking, result = self.result_tag, fields["thinking"].strip(), fields["result"].strip()
+        return {
+            "data_source": self.name.removesuffix("_sft"),
+            "prompt": self.prompt.format_map(shown),
+            "completion": f"<Think>\n{thinking}\n</Think>\n\n<{tag}>\n{result}\n</{tag}>",
+            "extra_info": {"title": _text(raw, "meta.title") or _text(raw, "title")},
         }
 
 
@@ -143,6 +177,29 @@ TASKS = {
             split_flag="in_rl_task2",
             required={"paper_context": "Content", "goal": "Goal", "rubric": "Rubric"},
             ground_truth="refined_standard_plan",
+        ),
+        SupervisedConverter(
+            "abforge_task1_sft",
+            _OBJECTIVES_PROMPT,
+            content_characters=50_000,
+            split_flag="in_sft_task1",
+            required={"paper_context": "Content", "thinking": "global_cot", "result": "global_result"},
+            ground_truth="result",
+            result_tag="Result",
+        ),
+        SupervisedConverter(
+            "abforge_task2_sft",
+            _PLAN_PROMPT,
+            content_characters=60_000,
+            split_flag="in_sft_task2",
+            required={
+                "paper_context": "Content",
+                "goal": "Goal",
+                "thinking": "detail_think",
+                "result": "detail_plan",
+            },
+            ground_truth="result",
+            result_tag="Proposed_Plan",
         ),
     )
 }

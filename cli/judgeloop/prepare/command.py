@@ -10,32 +10,52 @@ import typer
 from judgeloop.arguments import refuse_url
 from judgeloop_common.errors import InputError, require_extra
 
+_TASK_HELP = "abforge_task1 or abforge_task2, either with _sft for its supervised split, or `answers`."
+_FILES_HELP = "ABForge's table or its raw rows, or for `answers` the .scores.jsonl files of `eval`."
+
 
 class TaskName(StrEnum):
     TASK1 = "abforge_task1"
     TASK2 = "abforge_task2"
+    TASK1_SFT = "abforge_task1_sft"
+    TASK2_SFT = "abforge_task2_sft"
+    ANSWERS = "answers"
 
 
 def prepare(
-    task: Annotated[TaskName, typer.Argument(metavar="TASK", help="abforge_task1 or abforge_task2.")],
-    files: Annotated[list[str], typer.Argument(metavar="RAW...", help="ABForge's table, or its raw rows.")],
+    task: Annotated[TaskName, typer.Argument(metavar="TASK", help=_TASK_HELP)],
+    files: Annotated[list[str], typer.Argument(metavar="RAW...", help=_FILES_HELP)],
     out: Annotated[
         Path,
         typer.Option(
-            help="A folder for train.parquet and val.parquet, or one .parquet file with no split.",
+            help="A folder for the training and validation files, or one .parquet file with no split.",
             callback=refuse_url,
         ),
     ],
-    val_rows: Annotated[int, typer.Option(min=0, help="How many rows are held out for validation.")] = 100,
+    val_rows: Annotated[
+        int | None,
+        typer.Option(min=0, help="How many rows are held out for validation: 100, or of `answers` none."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Decides the order, and which rows are held out.")] = 42,
+    min_score: Annotated[
+        float | None, typer.Option(help="Keep the `answers` with at least this score.")
+    ] = None,
 ) -> None:
-    """Turn ABForge's raw rows into parquet for training and validation."""
+    """Turn ABForge's raw rows, or answers that scored well, into files for training."""
     require_extra("data", "pyarrow", "`prepare`")
+    if (task is TaskName.ANSWERS) == (min_score is None):
+        raise InputError("`prepare answers` needs --min-score, and no other task takes it.")
+    if min_score is not None:
+        from judgeloop.prepare.answers import prepare_answers
+
+        print(*prepare_answers(list(map(Path, files)), out, min_score, val_rows or 0, seed).lines(), sep="\n")
+        return
     from judgeloop.prepare import splits as preparing
     from judgeloop.prepare.abforge import TASKS
 
-    row_check = _problem_with_candidates if task is TaskName.TASK1 else _problem_with_rubric
-    print(*preparing.prepare(TASKS[task], files, out, val_rows, seed, row_check).lines(), sep="\n")
+    row_checks = {TaskName.TASK1: _problem_with_candidates, TaskName.TASK2: _problem_with_rubric}
+    row_check, held_out = row_checks.get(task, lambda _: None), 100 if val_rows is None else val_rows
+    print(*preparing.prepare(TASKS[task], files, out, held_out, seed, row_check).lines(), sep="\n")
 
 
 # The judge's own parsers decide, so that no row is kept that it cannot grade.

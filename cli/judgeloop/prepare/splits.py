@@ -46,7 +46,7 @@ def prepare(
     """Convert the rows in `locations`, and write them to `out`.
 
     `out` is a folder for train.parquet and val.parquet, or one .parquet file for the rows in order.
-    Only the task's RL split is kept. A benchmark has no row in it, and goes into one file whole.
+    Only the task's split is kept. A benchmark has no row in it, and goes into one file whole.
     """
     whole = out.suffix.lower() == ".parquet"
     train, val = (out, None) if whole else (out / "train.parquet", out / "val.parquet" if val_rows else None)
@@ -74,7 +74,7 @@ def prepare(
 def _records(
     task: TaskConverter, locations: Sequence[str]
 ) -> Iterator[tuple[str, int, dict[str, Any], bool]]:
-    """Yield each row's file, number and columns, and whether it is in the task's RL split."""
+    """Yield each row's file, number and columns, and whether it is in the task's split."""
     expected = {column_name(column) for column in task.required.values()}
     files = {name: path for location in locations for name, path in find_files(_shards(location)).items()}
     for name, path in files.items():
@@ -97,7 +97,8 @@ def _usable_rows(
     for name, number, record, in_split in _records(task, locations):
         origin = f"{name}, row {number}"
         if not (in_split or is_benchmark):
-            result.left_out[f"It is not flagged `{task.split_flag}`."].append(origin)
+            flag = task.flag_among(list(map(column_name, record)))
+            result.left_out[f"It is not flagged `{flag}`."].append(origin)
             continue
         with blaming(name, number):
             raw = by_column_name(record)

@@ -14,6 +14,7 @@ from judgeloop_common.errors import InputError
 from judgeloop_store.run import documents, layout, totals
 
 _ROWS_NAMED = 5
+_PARTS_NAMED = 4
 
 
 def say(text: str) -> None:
@@ -51,10 +52,11 @@ class StepLines:
         idle = metrics["idle_seconds"]
         self._recent.append(metrics["step_seconds"] - idle["startup"] - idle["validation"] - idle["replay"])
         left = max(total_steps - metrics["step"], 0) * median(self._recent)
+        name, value = totals.headline(metrics)
+        shares = totals.describe_shares(totals.shares([metrics]))
         return (
             f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
-            f"  reward {reward(metrics['reward_mean'])}"
-            f"  {totals.describe_shares(totals.shares([metrics]))}"
+            f"  {name} {reward(value)}{f'  {shares}' if shares else ''}"
             f"  {metrics['tokens_per_second']:5.0f} tokens/s  {duration(left):>6} left"
             f"  {idle_summary(metrics['compute_seconds'], idle, causes=2)}"
             + (f"  {_rows(count)} set aside" if (count := metrics.get("rows_set_aside")) else "")
@@ -131,10 +133,17 @@ class RunFollower:
 def _validation_line(metrics: dict[str, Any]) -> str:
     has_win_rate = metrics["step"] and metrics.get("win_rate") is not None
     win_rate = f"win rate {metrics['win_rate']:.0%}, " if has_win_rate else ""
-    line = f"validation at step {metrics['step']}: {win_rate}reward {reward(metrics['reward_mean'])}"
+    name, value = totals.headline(metrics)
+    line = f"validation at step {metrics['step']}: {win_rate}{name} {reward(value)}"
+    if totals.is_judged(metrics) and "teacher_kl" in metrics:
+        line += f", teacher KL {reward(metrics['teacher_kl'])}"
+    if parts := metrics.get("tasks") or metrics.get("sources"):
+        key = totals.headline_key(metrics)
+        named = [f"{part} {reward(own.get(key))}" for part, own in parts.items()]
+        line += f" ({', '.join(named[:_PARTS_NAMED])}{', ...' if named[_PARTS_NAMED:] else ''})"
     if "reason" in metrics:
         return f"{line}, because {metrics['reason']}"
-    if rejected := metrics["samples_rejected"]:
+    if rejected := metrics.get("samples_rejected"):
         line += f", with {rejected} of {metrics['samples']} samples rejected"
     if count := metrics.get("rows_set_aside"):
         line += f", with {_rows(count)} set aside"
@@ -157,9 +166,10 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     lines = [f"{summary['status']} at step {summary['step']} of {summary['total_steps']}"]
     if summary["reason"]:
         lines.append(summary["reason"])
-    if summary["val_reward_after"] is not None:
-        before, after = reward(summary["val_reward_before"]), reward(summary["val_reward_after"])
-        lines.append(f"validation reward: {before} before, {after} after")
+    for key, name in (("reward", "reward"), ("loss", "loss"), ("teacher_kl", "teacher KL")):
+        if summary.get(f"val_{key}_after") is not None:
+            before, after = reward(summary[f"val_{key}_before"]), reward(summary[f"val_{key}_after"])
+            lines.append(f"validation {name}: {before} before, {after} after")
     if summary.get("val_reason"):
         lines.append(f"validation reward: none, because {summary['val_reason']}")
     if summary.get("shares"):

@@ -16,6 +16,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": _CLIPPED
     | {"ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}
     | {"reduction": "sequence_mean", "updates_per_step": 2},
+    "sft": {"loss": "sft"},
 }
 
 
@@ -35,12 +36,13 @@ class OverlongShaping(Section):
 
 
 class AlgorithmConfig(Section):
-    preset: Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo"] = "cispo"
+    preset: Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo", "sft"] = "cispo"
     """Fills in the keys below that the recipe leaves out. Their defaults are CISPO's. An override
     or a recipe that extends this one also replaces the keys that only repeat this preset's values."""
 
-    loss: Literal["cispo", "clip"] = "cispo"
-    """`cispo` weights each token by its capped ratio. `clip` is PPO's clipped loss."""
+    loss: Literal["cispo", "clip", "sft"] = "cispo"
+    """`cispo` weights each token by its capped ratio. `clip` is PPO's clipped loss. `sft` is cross-entropy
+    on the rows' own answers, which needs no judge and no rollout service."""
     ratio: Literal["token", "sequence"] = "token"
     """A ratio for each token, or the geometric mean over the sample."""
     clip_low: float = Field(0.2, gt=0, le=1)
@@ -77,7 +79,7 @@ class AlgorithmConfig(Section):
     @property
     def is_supervised(self) -> bool:
         """Whether the answers come from the rows, so that nothing is sampled."""
-        return str(self.loss) == "sft"
+        return self.loss == "sft"
 
     @property
     def uses_judge(self) -> bool:
@@ -90,6 +92,13 @@ class AlgorithmConfig(Section):
         if isinstance(data, dict):
             return PRESETS.get(str(data.get("preset")), {}) | data
         return data
+
+    @model_validator(mode="after")
+    def _rewards_exist_where_used(self) -> Self:
+        for key in ("dynamic_sampling", "overlong_shaping"):
+            if getattr(self, key) and not self.uses_judge:
+                raise ValueError(f"`{key}` acts on rewards, and this algorithm has none. Remove it.")
+        return self
 
 
 def _preset_values(preset: str) -> dict[str, Any]:

@@ -63,6 +63,8 @@ class DataConfig(RowFormat):
     """Held-out rows in the same forms, scored before and after training."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are left out, and counted."""
+    max_row_tokens: PositiveInt = 4096
+    """Takes the place of `max_prompt_tokens` in supervised tuning, and counts the answers too."""
     max_image_pixels: PositiveInt = DEFAULT_MAX_PIXELS
     """A larger image is scaled down to this. For many models fewer pixels are fewer tokens."""
     chat_template_args: dict[str, JsonValue] = {}

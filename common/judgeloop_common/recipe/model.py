@@ -1,10 +1,12 @@
 """The recipe's `model` section."""
 
-from typing import Literal, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, TypeAdapter, model_validator
 
 from judgeloop_common.recipe.base import DType, ModelName, RecipePath, Section
+from judgeloop_common.recipe.run_result import is_run_folder, settings_from_run
 
 
 class LoraConfig(Section):
@@ -23,7 +25,7 @@ class ModelConfig(Section):
     """The policy: its weights and tokenizer, and which part of it is trained."""
 
     name: ModelName
-    """A Hugging Face Hub id or a folder."""
+    """A Hugging Face Hub id, a model's folder, or a finished run's folder to start from its result."""
     tuning: Literal["lora", "full"] = "lora"
     """Train an adapter, or all weights. A vision model's image encoder stays frozen in both."""
     lora: LoraConfig = LoraConfig()
@@ -43,6 +45,15 @@ class ModelConfig(Section):
     """Hold the frozen linear layers in 4 bits (QLoRA). Needs the `quantize` extra."""
     device: str = "auto"
     """The torch device of the learner and the embedded engine: `auto` is CUDA if there is one, else cpu."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_a_run(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("name"), str) and data["name"]:
+            name = TypeAdapter(ModelName).validate_python(data["name"])
+            if is_run_folder(name):
+                return settings_from_run(Path(name), data)
+        return data
 
     @model_validator(mode="after")
     def _full_tuning_needs_plain_weights(self) -> Self:

@@ -135,6 +135,8 @@ class JudgeRecipe(Section):
 
     @model_validator(mode="after")
     def _episodes_can_run(self) -> Self:
+        if self.environments and self.algorithm.is_supervised:
+            raise ValueError("supervised tuning plays no episodes. Remove `environments`, or set it to {}.")
         if self.environments and self.train.deterministic:
             raise ValueError(
                 "`train.deterministic` cannot hold for `environments`, which take their own time."

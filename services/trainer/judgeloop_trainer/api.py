@@ -9,6 +9,7 @@ from judgeloop_trainer.algorithm.advantages import centre, is_flat
 from judgeloop_trainer.collect.collector import Collector
 from judgeloop_trainer.collect.episode_runner import environment_hashes, episode_runners, running
 from judgeloop_trainer.collect.episodes.agent_loop import AgentLoop
+from judgeloop_trainer.collect.episodes.messages import transcript
 from judgeloop_trainer.collect.generation import Generation, SamplingParams
 from judgeloop_trainer.collect.groups import GroupFactory
 from judgeloop_trainer.collect.sampler import Sampler
@@ -50,6 +51,7 @@ __all__ = [
     "serve",
     "serve_learner_node",
     "shared_key",
+    "transcript",
 ]
 
 

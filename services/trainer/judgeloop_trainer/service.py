@@ -43,7 +43,7 @@ LearnerOpener = Callable[[Recipe], AbstractAsyncContextManager[RemoteLearner]]
 
 async def serve(recipe: Recipe, learner_opener: LearnerOpener = open_learner) -> None:
     """Train until the run is finished or stopped. Any other end raises."""
-    if not (recipe.discovery or (recipe.judge_addresses and recipe.rollout_addresses)):
+    if (recipe.starts_judge or recipe.starts_rollout) and not recipe.discovery:
         raise InputError(
             "The trainer needs judge.url and rollout.url, or a discovery folder. "
             "`judgeloop run` starts all three services."
@@ -119,13 +119,17 @@ async def _open_run(recipe: Recipe, stack: AsyncExitStack) -> Progress:
     return progress
 
 
-def _connect(recipe: Recipe, stack: AsyncExitStack) -> tuple[JudgePool, Sampler]:
+def _connect(recipe: Recipe, stack: AsyncExitStack) -> tuple[JudgePool | None, Sampler | None]:
+    """Connect to the services that the algorithm uses."""
     discovery = [recipe.discovery] if recipe.discovery else []
     frozen_after = min(recipe.train.outage_seconds / 3, 30)
-    judges = JudgePool([*recipe.judge_addresses, *discovery], frozen_after)
-    sampler = Sampler([*recipe.rollout_addresses, *discovery], recipe.train.outage_seconds, frozen_after)
-    stack.push_async_callback(judges.close)
-    stack.push_async_callback(sampler.aclose)
+    judges = sampler = None
+    if recipe.algorithm.uses_judge:
+        judges = JudgePool([*recipe.judge_addresses, *discovery], frozen_after)
+        stack.push_async_callback(judges.close)
+    if not recipe.algorithm.is_supervised:
+        sampler = Sampler([*recipe.rollout_addresses, *discovery], recipe.train.outage_seconds, frozen_after)
+        stack.push_async_callback(sampler.aclose)
     return judges, sampler
 
 
@@ -145,9 +149,10 @@ def _end_on_signals(controls: Controls) -> None:
 
 
 def _log_step(metrics: Metrics) -> None:
-    reward = "none" if metrics["reward_mean"] is None else f"{metrics['reward_mean']:.3f}"
-    shares = totals.describe_shares(totals.shares([metrics]))
-    log.info("Step %d: reward %s, %s, %.1f s", metrics["step"], reward, shares, metrics["step_seconds"])
+    name, value = totals.headline(metrics)
+    figures = [f"{name} {'none' if value is None else f'{value:.3f}'}"]
+    figures += filter(None, [totals.describe_shares(totals.shares([metrics]))])
+    log.info("Step %d: %s, %.1f s", metrics["step"], ", ".join(figures), metrics["step_seconds"])
 
 
 def _log_validation(metrics: Metrics) -> None:

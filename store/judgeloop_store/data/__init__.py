@@ -5,7 +5,9 @@ formats      a file                            -> records: columns by name. `har
 prompts      a record                          -> messages, task, reference, images and other fields
 messages     OpenAI's or ShareGPT's turns      -> messages. `tools` reads calls and schemas
 instructions a row's other columns             -> its system message and the chat template's variables
+examples     a supervised record               -> messages that end with an answer
 rendering    a prompt                          -> what the chat template must be given to show all of it
+assistant_turns  an example                    -> each answer's tokens, and those before it
 image_cells  a row's images                    -> files, which `pixels` makes plain
 tokenising   those                             -> a table, which `cache` writes once and memory-maps
 dataset      the sources' tables               -> rows by index, in the order that `mixing` gives

@@ -20,7 +20,7 @@ from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.files import sync, write_atomically
 from judgeloop_store.data.image_cells import locate
 
-VERSION = 8
+VERSION = 9
 """Raise it when the schema changes, or when the same file would be read as other rows."""
 
 SCHEMA = pa.schema(
@@ -37,6 +37,11 @@ SCHEMA = pa.schema(
         "extra": pa.large_string(),
         "original": pa.large_string(),
         "prompt_ids": pa.large_list(pa.int32()),
+        "answer": pa.large_string(),
+        "answer_ids": pa.large_list(pa.int32()),
+        "turns": pa.list_(
+            pa.struct({"keep": pa.int32(), "given": pa.list_(pa.int32()), "sampled": pa.int32()})
+        ),
         "images": pa.list_(
             pa.struct({"name": pa.string(), "ids": pa.list_(pa.int32()), "file": pa.large_binary()})
         ),

@@ -5,6 +5,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from judgeloop_store.data.locations import find_files
 from judgeloop_store.data.mixing import epoch_order, rows_per_epoch
 from judgeloop_store.data.tokenising import tokenised_table
 from judgeloop_store.images import ContextImage
+from judgeloop_store.tokens import Tokens, Turn
 
 if TYPE_CHECKING:
     from judgeloop_store.tokenizer import PolicyTokenizer
@@ -28,6 +30,15 @@ _WHOLE_ROWS_ARE_SHOWN = (
     "The policy is now shown each row's system message, tools, earlier tool calls and chat_template_kwargs, "
     "and ShareGPT's turns as messages."
 )
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What supervised tuning learns from a row. The fields are those of a `Sample`."""
+
+    text: str
+    tokens: Tokens
+    turns: Sequence[Turn]
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Row:
     images: Sequence[ContextImage] = ()
     original: dict[str, Any] = field(default_factory=dict)
     """These are the cells that reading has taken or changed. See `original_cells`."""
+    answer: Answer | None = None
+    """Only a row that was loaded for supervised tuning has one."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -93,15 +106,18 @@ class _Part:
 class Dataset:
     """Rows by index. Only their lengths are in memory; the rest is read from the cache when asked for."""
 
-    def __init__(self, parts: list[_Part], shuffle: bool) -> None:
-        self._parts, self._shuffle = parts, shuffle
+    def __init__(self, parts: list[_Part], shuffle: bool, too_long: str) -> None:
+        """`too_long` words which rows are left out, as in "Prompts beyond data.max_prompt_tokens"."""
+        self._parts, self._shuffle, self._too_long = parts, shuffle, too_long
+        self.source_names = _short_names([part.source.path for part in parts])
         self._sizes = [len(part.kept) for part in parts]
         self._starts = np.cumsum([0, *self._sizes])
         self._takes = rows_per_epoch(self._sizes, [part.source.weight for part in parts])
         self.epoch_length = sum(self._takes)
         self.prompt_lengths = np.concatenate([part.lengths[part.kept] for part in parts])
+        """A supervised row's length includes its answers."""
         self.overlong = sum(len(part.lengths) for part in parts) - len(self)
-        """This many rows were left out for being beyond data.max_prompt_tokens."""
+        """This many rows were left out for being too long."""
         self.tasks: set[str | None] = {task for part in parts for task in part.kept_values("task")}
         self.digest = self._digest_of("digest")
         """This hash covers the rows and their order, but not where they are stored or in which format."""
@@ -123,7 +139,7 @@ class Dataset:
     def __getitem__(self, index: int) -> Row:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        which = int(np.searchsorted(self._starts, index, side="right")) - 1
+        which = self._part_of(index)
         part = self._parts[which]
         cells = part.cells(int(part.kept[index - self._starts[which]]))
         return Row(
@@ -137,7 +153,15 @@ class Dataset:
             stored_messages=cells["messages"].as_py(),
             images=[_context_image(image) for image in cells["images"]],
             original=json.loads(cells["original"].as_py() or "{}"),
+            answer=_answer(cells) if cells["answer"].is_valid else None,
         )
+
+    def _part_of(self, index: int) -> int:
+        return int(np.searchsorted(self._starts, index, side="right")) - 1
+
+    def source_of(self, index: int) -> str:
+        """Return the name under which the metrics list this row's source."""
+        return self.source_names[self._part_of(index)]
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -152,7 +176,7 @@ class Dataset:
         first = int(np.setdiff1d(np.arange(len(part.lengths)), part.kept)[0])
         total = self.overlong + len(self)
         return (
-            f"Prompts beyond data.max_prompt_tokens are left out: {self.overlong:,} of {total:,}. "
+            f"{self._too_long} are left out: {self.overlong:,} of {total:,}. "
             f"The first is {part.origin(part.cells(first))}, with {part.lengths[first]:,} tokens."
         )
 
@@ -168,6 +192,24 @@ class Dataset:
         return {digest for part in self._parts for digest in part.kept_values("digest")}
 
 
+def _short_names(paths: list[str]) -> list[str]:
+    """Name each path by as few of its last parts as tell all of them apart."""
+    split = [path.split("/") for path in paths]
+    for count in range(1, max(map(len, split))):
+        names = ["/".join(parts[-count:]) for parts in split]
+        if len(set(names)) == len(set(paths)):
+            return names
+    return paths
+
+
+def _answer(cells: dict[str, Any]) -> Answer:
+    turns = [
+        Turn(turn["keep"], np.array(turn["given"], np.int32), turn["sampled"])
+        for turn in cells["turns"].as_py()
+    ]
+    return Answer(cells["answer"].as_py(), cells["answer_ids"].values.to_numpy().copy(), turns)
+
+
 def _context_image(cell: pa.StructScalar) -> ContextImage:
     """Read an image's cell. Its file stays in the mapped table until it is needed."""
     ids = cell["ids"].values.to_numpy().copy()
@@ -177,29 +219,41 @@ def _context_image(cell: pa.StructScalar) -> ContextImage:
 def load_data(recipe: Recipe, tokenizer: "PolicyTokenizer") -> tuple[Dataset, Dataset | None]:
     """Return the recipe's training rows, and its validation rows if it has any."""
     data = recipe.data
-    train = load_sources(data.train, data, tokenizer, recipe)
-    return train, load_sources(data.val, data, tokenizer, recipe) if data.val else None
+    load = partial(
+        load_sources,
+        data=data,
+        tokenizer=tokenizer,
+        recipe=recipe,
+        with_answers=recipe.algorithm.is_supervised,
+    )
+    return load(data.train), load(data.val) if data.val else None
 
 
 def load_sources(
-    sources: Sequence[Source], data: DataConfig, tokenizer: "PolicyTokenizer", recipe: Recipe | None = None
+    sources: Sequence[Source],
+    data: DataConfig,
+    tokenizer: "PolicyTokenizer",
+    recipe: Recipe | None = None,
+    *,
+    with_answers: bool = False,
 ) -> Dataset:
-    """Read and tokenise these sources as one dataset. Without a `recipe`, no row has an environment."""
-    return Dataset([_load_part(source, data, tokenizer, recipe) for source in sources], data.shuffle)
+    """Read and tokenise these sources as one dataset. Without a `recipe`, no row has an environment.
 
-
-def _load_part(
-    source: Source, data: DataConfig, tokenizer: "PolicyTokenizer", recipe: Recipe | None
-) -> _Part:
-    files = find_files(source.path)
-    table = tokenised_table(files, source, data, tokenizer, recipe)
-    if not len(table):
-        raise InputError(f"{source.path} has no rows.")
-    part = _Part(source, list(files), table, data.max_prompt_tokens)
-    if not len(part.kept):
-        shortest = part.origin(part.cells(int(part.lengths.argmin())))
-        raise InputError(
-            f"Every prompt in {source.path} is beyond data.max_prompt_tokens ({data.max_prompt_tokens}). "
-            f"The shortest has {part.lengths.min()} tokens: {shortest}."
-        )
-    return part
+    `with_answers` loads them for supervised tuning.
+    """
+    what, limit_key = ("row", "max_row_tokens") if with_answers else ("prompt", "max_prompt_tokens")
+    limit, parts = getattr(data, limit_key), []
+    for source in sources:
+        files = find_files(source.path)
+        table = tokenised_table(files, source, data, tokenizer, recipe, with_answers=with_answers)
+        if not len(table):
+            raise InputError(f"{source.path} has no rows.")
+        part = _Part(source, list(files), table, limit)
+        if not len(part.kept):
+            shortest = part.origin(part.cells(int(part.lengths.argmin())))
+            raise InputError(
+                f"Every {what} in {source.path} is beyond data.{limit_key} ({limit}). "
+                f"The shortest has {part.lengths.min()} tokens: {shortest}."
+            )
+        parts.append(part)
+    return Dataset(parts, data.shuffle, f"{what.capitalize()}s beyond data.{limit_key}")

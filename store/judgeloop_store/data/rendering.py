@@ -117,6 +117,7 @@ def _arguments_as_text(chat: Chat) -> Chat:
 def _calls_as_text(chat: Chat) -> Chat:
     messages = [
         {"role": "user" if each["role"] == "tool" else each["role"], "content": with_calls_as_text(each)}
+        | ({"weight": 0} if each.get("weight") in (0, "0") else {})
         for each in chat.messages
     ]
     return replace(chat, messages=_merged(messages))

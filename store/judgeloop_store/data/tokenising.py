@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,10 +18,13 @@ from judgeloop_common import clock
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.data import DataConfig, Source
+from judgeloop_store.data.assistant_turns import tokenise_example
 from judgeloop_store.data.cache import SCHEMA, NamedImages, cached_table
+from judgeloop_store.data.examples import ExampleBuilder, is_learnt
 from judgeloop_store.data.formats import blaming, read_records
 from judgeloop_store.data.image_cells import load_images
 from judgeloop_store.data.instructions import environment_columns
+from judgeloop_store.data.messages import with_calls_as_text
 from judgeloop_store.data.original_cells import original_cells
 from judgeloop_store.data.prompts import Prompt, PromptBuilder, judged_text
 from judgeloop_store.data.rendering import Chat, chat_for
@@ -45,25 +49,34 @@ def tokenised_table(
     data: DataConfig,
     tokenizer: "PolicyTokenizer",
     recipe: Recipe | None,
+    *,
+    with_answers: bool = False,
 ) -> pa.Table:
-    """Return a source's table, from the cache if possible. `recipe` says which rows have an environment."""
+    """Return a source's table, from the cache if possible. `recipe` says which rows have an environment.
+
+    `with_answers` makes supervised examples of the rows.
+    """
     settings: list[Any] = [
         data.row_format(source).model_dump(),
         source.task,
         source.limit,
         data.chat_template_args,
+        with_answers,
     ]
     if recipe and recipe.environments:
         settings += [
             {name: each.kind for name, each in recipe.environments.items()},
             list(recipe.judge.tasks),
         ]
-    builder = PromptBuilder(
+    builder = (ExampleBuilder if with_answers else PromptBuilder)(
         data.row_format(source), lambda task: environment_columns(recipe, source.task or task)
     )
     named = NamedImages(list(files.values()))
     drafts = islice(_drafts(files, builder, source, data, tokenizer, named), source.limit)
-    batches = (_tokenised(batch, tokenizer) for batch in iter(lambda: _next_batch(drafts), []))
+    batches = (
+        pa.RecordBatch.from_pylist(batch, SCHEMA) if with_answers else _tokenised(batch, tokenizer)
+        for batch in iter(lambda: _next_batch(drafts), [])
+    )
     return cached_table(named, [settings, data.max_image_pixels, tokenizer.fingerprint], batches)
 
 
@@ -86,8 +99,11 @@ def _drafts(
                     prompt.images, path.parent, data.max_image_pixels, partial(named.note, file)
                 )
                 images = [image_table.add(tokenizer.context_image(each)) for each in image_files]
-                draft = _draft(prompt, images, source, data, tokenizer)
-                draft["original"] = json.dumps(original_cells(record, prompt))
+                if isinstance(builder, ExampleBuilder):
+                    draft = _example(prompt, images, source, data, tokenizer)
+                else:
+                    draft = _draft(prompt, images, source, data, tokenizer)
+                    draft["original"] = json.dumps(original_cells(record, prompt))
             yield draft | {"file": file, "number": number}
             if clock.now() > report_at:
                 log.info("Tokenising %s: at row %d", name, number)
@@ -136,6 +152,38 @@ def _draft(
             with suppress(InputError):  # no run has begun on a row that the template refuses
                 draft["literal"] = drafted(literal, text, literal_chat)
     return draft
+
+
+def _example(
+    example: Prompt,
+    images: list[ContextImage],
+    source: Source,
+    data: DataConfig,
+    tokenizer: "PolicyTokenizer",
+) -> Draft:
+    """Return a supervised row as the cache holds it. Its `prompt` and `answer` are texts for the page."""
+    first = next(number for number, message in enumerate(example.messages) if is_learnt(message))
+    prompt, rest = replace(example, messages=example.messages[:first]), example.messages[first:]
+    answer = replace(example, messages=rest).text if rest[1:] else str(with_calls_as_text(rest[0]))
+    task = source.task or example.task
+    digest = hashlib.sha256(f"{task}\0{prompt.text}\0{answer}".encode())  # which finds half a character
+    found = tokenise_example(chat_for(example, data.chat_template_args, tokenizer), images, tokenizer)
+    for ids in (found.prompt_ids, found.tokens, *(turn.given for turn in found.turns)):
+        digest.update(len(ids).to_bytes(4) + ids.astype("<i4").tobytes())
+    return {
+        "task": task,
+        "prompt": prompt.text,
+        "reference": None,
+        "extra": "{}",
+        "rendered": prompt.text + answer,
+        "prompt_ids": found.prompt_ids,
+        "answer": answer,
+        "answer_ids": found.tokens,
+        "turns": [vars(turn) for turn in found.turns] if found.turns[1:] else [],
+        "images": [{"name": image.name, "ids": image.ids, "file": image.file} for image in images],
+        "length": found.length,
+        "digest": digest.digest()[:16],
+    }
 
 
 def _next_batch(drafts: Iterator[Draft]) -> list[Draft]:

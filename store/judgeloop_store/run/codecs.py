@@ -72,8 +72,9 @@ def encode_sample(sample: Sample) -> Record:
         "truncated": sample.truncated,
         "text": sample.text,
     }
-    if sample.outcome:
+    if sample.outcome or sample.turns:
         record["turns"] = [_encode_turn(turn) for turn in sample.turns]
+    if sample.outcome:
         record["outcome"] = encode_outcome(sample.outcome)
     return record | _encode_images(sample.images)
 
@@ -89,8 +90,9 @@ def decode_sample(record: Mapping[str, Any], image_folder: Path) -> Sample:
         text=fields.pop("text"),
         images=_decode_images(fields.pop("images", ()), image_folder),
     )
-    if "outcome" in fields:
+    if "outcome" in fields or ("turns" in fields and not len(sample.logprobs)):  # a row's own answer has none
         sample.turns = [_decode_turn(turn) for turn in fields.pop("turns")]
+    if "outcome" in fields:
         sample.outcome = decode_outcome(fields.pop("outcome"))
     _refuse_unknown(fields)
     return sample

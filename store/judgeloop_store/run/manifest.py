@@ -131,7 +131,7 @@ def has_begun(folder: Path) -> bool:
     if fork_step := documents.fork_step(documents.read_manifest(folder)):
         steps = [len(documents.metrics_lines(folder)), *layout.logged_steps(folder, "step")]
         return max(steps) > fork_step or any(step >= fork_step for step in layout.logged_steps(folder, "val"))
-    stored = (layout.ANY_LOG, f"{layout.CHECKPOINTS}/*", layout.METRICS)
+    stored = (layout.ANY_LOG, f"{layout.CHECKPOINTS}/*", layout.METRICS, layout.VALIDATION)
     return any(any(folder.glob(pattern)) for pattern in stored)
 
 

@@ -10,7 +10,7 @@ from judgeloop_common.files import sync
 from judgeloop_store.image_files import IMAGES
 from judgeloop_store.images import ContextImage, store_image_files
 from judgeloop_store.records import Group, Sample, Usage, Verdict
-from judgeloop_store.run import codecs, jsonl, versions
+from judgeloop_store.run import codecs, jsonl, totals, versions
 from judgeloop_store.run.damage import DamagedError
 from judgeloop_store.run.log_records import apply_record
 
@@ -75,9 +75,11 @@ class RolloutLog:
             return f"{self.path}, line {self.damaged_lines[0]} is damaged."
         if self.committed is None:
             return f"{self.path} is {'cut short' if self.path.exists() else 'missing'}."
+        is_judged = totals.is_judged(self.committed["metrics"])
         for entry in self.committed["groups"]:
             samples = self.groups[entry["group"]].in_order() if entry["group"] in self.groups else []
-            if sum(sample.verdict is not None for sample in samples) != len(entry["advantages"]):
+            whole = [sample for sample in samples if sample.verdict or not is_judged]
+            if len(whole) != len(entry["advantages"]):
                 return f"{self.path} has lost lines."
         return None
 

@@ -137,13 +137,14 @@ def pick_checkpoint(run_dir: Path, which: str) -> Path:
 
 def _best_saved_step(run: RunReader, saved: Set[int]) -> int:
     """Take the run's own choice, unless the run is still going or was killed before it wrote its summary."""
-    rewards = run.rewards("val")
-    candidates = saved & rewards.keys()
+    lines = [line for line in run.validations if line["step"] >= run.fork_step]
+    scored = {line["step"]: line for line in lines if totals.validation_score(line) is not None}
+    candidates = saved & scored.keys()
     with suppress(InputError, ValueError, KeyError, TypeError):
-        chosen, is_current = run.summary["best_step"], run.summary["step"] >= max(rewards)
+        chosen, is_current = run.summary["best_step"], run.summary["step"] >= max(scored)
         if is_current and (chosen is None or chosen in candidates):
             candidates = candidates & {chosen}
-    best = totals.best_step({"step": step, "reward_mean": rewards[step]} for step in candidates)
+    best = totals.best_step(scored[step] for step in candidates)
     if best is None:
         raise InputError(
             f"No checkpoint of {run.path} was validated with a reward. See any `reason` in its "

@@ -5,13 +5,41 @@ from typing import Any
 
 Lines = Sequence[Mapping[str, Any]]
 
+HEADLINE_NAMES = {"reward_mean": "reward", "loss": "loss", "teacher_kl": "teacher KL"}
+
+
+def is_judged(line: Mapping[str, Any]) -> bool:
+    """Tell whether a line of metrics or validation is of a run with rewards."""
+    return bool(line.get("judged", True))
+
+
+def headline_key(line: Mapping[str, Any]) -> str:
+    """Return the key of the figure that says how training goes: the reward, or what stands for it."""
+    if is_judged(line):
+        return "reward_mean"
+    return "teacher_kl" if "teacher_kl" in line else "loss"
+
+
+def headline(line: Mapping[str, Any]) -> tuple[str, float | None]:
+    """Return that figure's name for people, and its value."""
+    key = headline_key(line)
+    return HEADLINE_NAMES[key], line.get(key)
+
+
+def validation_score(line: Mapping[str, Any]) -> float | None:
+    """Return the number by which validations are ranked, the highest first."""
+    value = line.get(headline_key(line))
+    if not isinstance(value, int | float):
+        return None
+    return value if is_judged(line) else -value
+
 
 def best_step(validations: Iterable[Mapping[str, Any]], fork_step: int = 0) -> int | None:
-    """Return the trained step with the highest validation reward, and of equals the first.
+    """Return the trained step with the best validation, and of equals the first.
 
     The validations before `fork_step` are a parent's, whose reward may be another.
     """
-    latest = {line.get("step"): line.get("reward_mean") for line in validations}  # a resume may repeat one
+    latest = {line.get("step"): validation_score(line) for line in validations}  # a resume may repeat one
     rewards = {
         step: reward
         for step, reward in latest.items()
@@ -27,7 +55,7 @@ def shares(steps: Lines) -> dict[str, float]:
     """
     samples = _total(steps, "samples")
     groups = _total(steps, "groups_trained", "groups_masked", "groups_filtered")
-    if not (samples and groups):
+    if not (samples and groups and all(map(is_judged, steps))):
         return {}
     return {
         "rejected": _total(steps, "samples_rejected") / samples,
@@ -56,7 +84,7 @@ def why_no_update(steps: Lines) -> str | None:
             f"{masked} of {groups} groups had no sample in the loss, which leaves out failed samples, "
             "rejected ones under mask_rejected, and truncated ones under algorithm.overlong_filter."
         )
-    if flat := _total(steps, "groups_flat", "groups_filtered"):
+    if is_judged(steps[0]) and (flat := _total(steps, "groups_flat", "groups_filtered")):
         causes.append(
             f"{flat} of {groups} groups were flat: equal rewards give no advantage. The task may be too hard "
             "or too easy, or the grader blind to what differs. Read the verdicts in the report."

@@ -25,7 +25,7 @@ class LossInputs:
     old_logprobs: "Tensor"
     """The learner's logprobs before this step's first update. Unless needed, they equal `logprobs`."""
     sampler_logprobs: "Tensor"
-    """The logprobs that the engine sampled with."""
+    """The logprobs that the engine sampled with. For a row's own answer they equal `old_logprobs`."""
     advantages: "Tensor"
     """Each token has the advantage of its sample."""
     entropies: "Tensor"

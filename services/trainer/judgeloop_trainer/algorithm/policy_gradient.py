@@ -1,4 +1,4 @@
-"""Policy gradients with a group baseline: CISPO, GRPO, Dr. GRPO, DAPO and GSPO.
+"""Policy gradients with a group baseline: CISPO, GRPO, Dr. GRPO, DAPO and GSPO. Supervised tuning is one too.
 
 A preset only fills in the recipe's `algorithm` section, whose keys are the fields of `PolicyGradient`.
 To add a loss:
@@ -146,7 +146,17 @@ class PpoClip(PolicyGradient):
         return -weight * unclipped.minimum(clipped), clipped < unclipped
 
 
-LOSSES: dict[str, type[PolicyGradient]] = {"cispo": Cispo, "clip": PpoClip}
+class Supervised(PolicyGradient):
+    """Cross-entropy, which is the gradient of a policy that is told that every answer is right."""
+
+    def advantages(self, groups: Sequence["Group"]) -> list[list[float | None]]:
+        return [[1.0] * len(group.samples) for group in groups]
+
+    def policy_loss(self, inputs: LossInputs) -> "tuple[Tensor, Tensor]":
+        return -inputs.advantages * inputs.logprobs, inputs.logprobs.new_zeros(inputs.logprobs.shape)
+
+
+LOSSES: dict[str, type[PolicyGradient]] = {"cispo": Cispo, "clip": PpoClip, "sft": Supervised}
 
 
 def make_algorithm(config: "AlgorithmConfig", max_new_tokens: int) -> PolicyGradient:

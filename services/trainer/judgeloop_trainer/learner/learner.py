@@ -4,7 +4,7 @@ The trainer makes each call on all ranks at once.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from judgeloop_trainer.algorithm.base import LossInputs
 from judgeloop_trainer.algorithm.batch import Completion, MicroBatch
 from judgeloop_trainer.learner import distributed
 from judgeloop_trainer.learner.lora import LoraTuning
-from judgeloop_trainer.learner.messages import LearnerSettings, ProbeResult, Update
+from judgeloop_trainer.learner.messages import LearnerSettings, ProbeResult, Sums, Update
 from judgeloop_trainer.learner.optimizers import OPTIMIZERS
 from judgeloop_trainer.learner.packing import PackedRow
 from judgeloop_trainer.learner.policy import DUMMY_COMPLETION, Policy
@@ -38,7 +38,7 @@ class Learner:
         """This rank's shards of the trained weights as the run began, if the algorithm needs them."""
         if self._needs.reference_logprobs:
             self._reference = [distributed.local_shard(p).clone() for p in self.parameters.values()]
-        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._sums: Counter[str] = Counter()
 
     def why_prompts_cannot_be_shared(self) -> str | None:
         return self.policy.unshared_reason
@@ -46,17 +46,17 @@ class Learner:
     def accumulate(self, micro_batch: MicroBatch) -> None:
         """Add the micro-batch's gradient. It is a sum, so the split into rounds does not matter."""
         for row in self.policy.rows(micro_batch):
-            inputs = self._loss_inputs(row)
-            losses, measures = self.settings.algorithm.loss(inputs)  # each is [tokens]
-            weights = losses.new_tensor([completion.weight for completion in row.completions])
-            loss = (losses * weights.repeat_interleave(inputs.lengths)).sum()
+            loss, sums = self._loss(row)
             (loss * distributed.world_size()).backward()  # FSDP takes the ranks' mean
-            if row.completions[0] is not DUMMY_COMPLETION:
-                self._sums["tokens"] += len(losses)
-                gap = (inputs.old_logprobs - inputs.sampler_logprobs).abs()
-                measures = {"logprob_gap": gap, "entropy": inputs.entropies, **measures, "loss": loss}
-                for name, values in measures.items():
-                    self._sums[name] += values.detach().sum().item()
+            self._sums.update(sums)
+
+    @torch.no_grad()
+    def evaluate(self, micro_batch: MicroBatch) -> Sums:
+        """Return this rank's sums of the loss and its measures, and leave the gradient as it is."""
+        sums: Counter[str] = Counter()
+        for row in self.policy.rows(micro_batch):
+            sums.update(self._loss(row)[1])
+        return dict(sums)
 
     def update(self, denominator: float, learning_rate: float) -> Update:
         """Divide the accumulated gradient, clip it and step. Without signal, the weights are left alone."""
@@ -118,11 +118,25 @@ class Learner:
 
     def _take_sums(self) -> dict[str, float]:
         """Return the sums since the last update, over all ranks, and start new ones."""
-        own, self._sums = dict(self._sums), defaultdict(float)
+        own, self._sums = dict(self._sums), Counter()
         sums: Counter[str] = Counter()
         for each in distributed.all_gather_object(own):
             sums.update(each)
         return dict(sums)
+
+    def _loss(self, row: PackedRow) -> tuple[Tensor, Sums]:
+        """Return the weighted sum of the row's losses, and what it adds to the metrics."""
+        inputs = self._loss_inputs(row)
+        if row.completions[0] is DUMMY_COMPLETION:
+            return 0 * inputs.logprobs.sum(), {}
+        losses, measures = self.settings.algorithm.loss(inputs)  # each is [tokens]
+        weights = losses.new_tensor([completion.weight for completion in row.completions])
+        loss = (losses * weights.repeat_interleave(inputs.lengths)).sum()
+        measures = {"entropy": inputs.entropies, **measures, "loss": loss}
+        if len(row.completions[0].sampler_logprobs):
+            measures["logprob_gap"] = (inputs.old_logprobs - inputs.sampler_logprobs).abs()
+        sums = {name: values.detach().sum().item() for name, values in measures.items()}
+        return loss, {"tokens": len(losses), **sums}
 
     def _loss_inputs(self, row: PackedRow) -> LossInputs:
         reference = self._reference_logprobs(row) if self._reference else None
@@ -130,10 +144,12 @@ class Learner:
         completions = row.completions
         lengths = torch.tensor([len(completion.tokens) for completion in completions], device=logprobs.device)
         old = [completion.old_logprobs for completion in completions if completion.old_logprobs is not None]
+        old_logprobs = logprobs.new_tensor(np.concatenate(old)) if old else logprobs.detach()
+        sampled = np.concatenate([completion.sampler_logprobs for completion in completions])
         return LossInputs(
             logprobs=logprobs,
-            old_logprobs=logprobs.new_tensor(np.concatenate(old)) if old else logprobs.detach(),
-            sampler_logprobs=logprobs.new_tensor(np.concatenate([c.sampler_logprobs for c in completions])),
+            old_logprobs=old_logprobs,
+            sampler_logprobs=logprobs.new_tensor(sampled) if len(sampled) else old_logprobs,
             advantages=logprobs.new_tensor([c.advantage for c in completions]).repeat_interleave(lengths),
             entropies=entropies,
             lengths=lengths,

@@ -55,6 +55,10 @@ class Update:
     token_means: dict[str, float | None] = field(default_factory=dict)
 
 
+Sums = dict[str, float]
+"""The number of `tokens`, and the sum over them of the `loss` and of each measure."""
+
+
 @dataclass(frozen=True)
 class ProbeResult:
     """The learner's logprobs for a fixed text, which an engine must reproduce to be sampled from."""

@@ -37,10 +37,12 @@ class Coordinator:
 
     source: StepSource
     trainer: StepTrainer
-    publisher: Publisher
+    publisher: Publisher | None
+    """None in supervised tuning, which samples nothing."""
     validator: Validator
     saver: Saver
-    oversight: Oversight
+    oversight: Oversight | None
+    """None in a run without rewards."""
     controls: Controls
     progress: Progress
 
@@ -55,7 +57,8 @@ class Coordinator:
             raise
         finally:
             await self.controls.cancel_background()
-            self.oversight.close()
+            if self.oversight:
+                self.oversight.close()
         self._set_state("finished")
 
     async def _train(self) -> None:
@@ -63,11 +66,14 @@ class Coordinator:
         while step := self.source.take(self.progress.step + 1):
             await self._heed_alarms()
             is_new = await self.trainer.train(step)
-            self.oversight.add_step(step.number, list(step.log.groups.values()), is_new=is_new)
+            if self.oversight:
+                self.oversight.add_step(step.number, list(step.log.groups.values()), is_new=is_new)
             await self._after_new_version()
 
     async def _heed_alarms(self) -> None:
         """Pause or stop for a new alarm, if the recipe says so. A run that has no step left just finishes."""
+        if not self.oversight:
+            return
         alarms = self.oversight.alarms
         warnings, alarms.unheeded = alarms.unheeded, []
         if not warnings or alarms.action == "warn":
@@ -83,8 +89,9 @@ class Coordinator:
     async def _after_new_version(self) -> None:
         """Publish the version, admit the steps that it allows, and validate and save it if that is due."""
         version = self.progress.step
-        self.progress.ledger.switch("publishing")
-        await self.publisher.publish(version)
+        if self.publisher:
+            self.progress.ledger.switch("publishing")
+            await self.publisher.publish(version)
         validation = self._start_validation() if self.validator.is_due(version) else None
         await asyncio.sleep(0)  # the learner waits for the validation, so its groups go first
         self.source.version_made(version)
@@ -95,10 +102,12 @@ class Coordinator:
         is_unvalidated = self.validator.lacks(self.progress.step)
         await self._finish_validation(self._start_validation() if is_unvalidated else None)
         await self.saver.save()
-        with self.progress.ledger.during("validation"):
-            await self.controls.wait(self.oversight.finish())
+        if self.oversight:
+            with self.progress.ledger.during("validation"):
+                await self.controls.wait(self.oversight.finish())
         await self.saver.write_result()
-        await self.publisher.finish()
+        if self.publisher:
+            await self.publisher.finish()
 
     def _start_validation(self) -> asyncio.Task[Metrics]:
         return self.controls.spawn(self.validator.validate(self.progress.step))
@@ -107,7 +116,8 @@ class Coordinator:
         if validation:
             self.progress.ledger.switch("validation")
             self.progress.add_validation(await self.controls.wait(validation))
-            self.oversight.alarms.check()
+            if self.oversight:
+                self.oversight.alarms.check()
         self.progress.ledger.switch("checkpoint")
 
     async def _end_early(self, error: Exception) -> None:

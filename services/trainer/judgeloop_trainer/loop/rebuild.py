@@ -21,6 +21,7 @@ from judgeloop_trainer.loop.step_trainer import StepTrainer
 from judgeloop_trainer.monitor.progress import Progress
 
 if TYPE_CHECKING:
+    from judgeloop_store.data import Dataset
     from judgeloop_store.tokenizer import PolicyTokenizer
 
 log = logging.getLogger(__name__)
@@ -63,13 +64,13 @@ class Rebuild:
         """Return what the learner needs for the next step: the parent's settings, or else the recipe's."""
         return learner_settings(*self._next_recipe())
 
-    async def run(self, tokenizer: "PolicyTokenizer", dataset_rows: int) -> None:
+    async def run(self, tokenizer: "PolicyTokenizer", data: "Dataset") -> None:
         """The learner must have been started with `next_settings`, and hold the latest checkpoint."""
         progress, source = self.progress, InheritedSteps(self.progress.folder)
         saver = Saver(self.recipe, self.learner, tokenizer, source, progress)
         while step := source.take(progress.step + 1):
             settings = self.next_settings()
-            trainer = StepTrainer(*self._next_recipe(), self.learner, self.controls, progress, dataset_rows)
+            trainer = StepTrainer(*self._next_recipe(), self.learner, self.controls, progress, data)
             await trainer.train(step)
             progress.ledger.switch(STARTUP)
             log.info("Rebuilt step %d of %d from the parent's log", step.number, progress.folder.fork_step)

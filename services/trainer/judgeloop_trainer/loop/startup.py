@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from judgeloop_client.judge_pool import JudgePool
 from judgeloop_client.scorer import Scorer
+from judgeloop_common.corrections import ContentHash
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.routing import OVERSEERS, resolve_task
@@ -29,12 +30,14 @@ from judgeloop_trainer.learner.hosting.remote import RemoteLearner
 from judgeloop_trainer.learner.messages import LearnerSettings
 from judgeloop_trainer.loop.controls import Controls
 from judgeloop_trainer.loop.coordinator import Coordinator
+from judgeloop_trainer.loop.held_out_loss import HeldOutLoss
 from judgeloop_trainer.loop.publisher import Publisher
 from judgeloop_trainer.loop.rebuild import Rebuild
 from judgeloop_trainer.loop.saver import Saver
-from judgeloop_trainer.loop.step_source import RowStream, SampledSteps
+from judgeloop_trainer.loop.step_source import RowStream, SampledSteps, StepSource
 from judgeloop_trainer.loop.step_trainer import StepTrainer
-from judgeloop_trainer.loop.validation import Validator
+from judgeloop_trainer.loop.supervised import SupervisedSteps, SupervisedValidator
+from judgeloop_trainer.loop.validation import SampledValidator, Validator
 from judgeloop_trainer.monitor.alarms import Alarms
 from judgeloop_trainer.monitor.oversight import Oversight
 from judgeloop_trainer.monitor.progress import Progress
@@ -59,14 +62,26 @@ class _Data:
 
 
 @dataclass(frozen=True)
+class _Parts:
+    """The parts of the loop that depend on where the answers come from."""
+
+    source: StepSource
+    validator: Validator
+    publisher: Publisher | None = None
+    oversight: Oversight | None = None
+
+
+@dataclass(frozen=True)
 class Startup:
     """Holds what the service has opened, and makes a `Coordinator` of it."""
 
     recipe: Recipe
     algorithm: Algorithm
     learner: RemoteLearner
-    sampler: Sampler
-    judges: JudgePool
+    sampler: Sampler | None
+    """None in supervised tuning."""
+    judges: JudgePool | None
+    """None in a run without rewards."""
     environments: Mapping[str, Environment]
     controls: Controls
     progress: Progress
@@ -76,7 +91,8 @@ class Startup:
 
         A fork that has no checkpoint of its fork step rebuilds that first.
         """
-        scorer = Scorer(self.judges, self.recipe.train.outage_seconds, self.progress.budget)
+        patience = self.recipe.train.outage_seconds
+        scorer = Scorer(self.judges, patience, self.progress.budget) if self.judges else None
         checkpoints = self.progress.folder.checkpoints
         saved = checkpoints.latest()
         self.progress.step = saved.step if saved else 0
@@ -85,13 +101,13 @@ class Startup:
         self.progress.total_steps = schedule.total_steps(data.train.epoch_length, self.recipe.train)
         await self._record_start(data, scorer)
         await self._resume(saved)
-        await rebuild.run(data.tokenizer, len(data.train))
+        await rebuild.run(data.tokenizer, data.train)
         return self._assemble(data, scorer, checkpoints.latest() or RunPosition())
 
-    async def _load_side_by_side(self, scorer: Scorer, settings: LearnerSettings) -> _Data:
+    async def _load_side_by_side(self, scorer: Scorer | None, settings: LearnerSettings) -> _Data:
         async with asyncio.TaskGroup() as tasks:
             loading = tasks.create_task(asyncio.to_thread(_load_data, self.recipe))
-            services = [tasks.create_task(self.sampler.connect()), tasks.create_task(scorer.connect())]
+            services = [tasks.create_task(each.connect()) for each in (self.sampler, scorer) if each]
             tasks.create_task(self._start_learner(settings, services))
         return loading.result()
 
@@ -100,22 +116,19 @@ class Startup:
         await asyncio.to_thread(require_undamaged_result, Path(recipe.model.name))  # it may be another run's
         if recipe.model.adapter:
             await asyncio.to_thread(require_undamaged, recipe.model.adapter)
-        if recipe.train.gpu_memory_share:
+        if recipe.train.gpu_memory_share and services:
             # vLLM sizes its cache by the memory that goes while it starts, whoever takes it.
             await asyncio.wait(services)
-        if why_unshared := await self.learner.start(settings):
+        why_unshared = await self.learner.start(settings)
+        if why_unshared and self.sampler:
             log.warning(
                 "%s cannot share a group's prompt: %s. Each sample is a row of its own, which is slower.",
                 *(recipe.model.name, why_unshared),
             )
 
-    async def _record_start(self, data: _Data, scorer: Scorer) -> None:
-        """Wait for the judge's tasks, and refuse a resume under other data, graders or environments."""
-        named = self.recipe.judged_tasks(task for dataset in data.datasets for task in dataset.tasks)
-        await scorer.connect(named)
-        used = {resolve_task(name, scorer.tasks) for name in named}
-        _check_second_judges(used, scorer.tasks.keys())
-        graders = manifest.grader_hashes(scorer.tasks[name] for name in sorted(used))
+    async def _record_start(self, data: _Data, scorer: Scorer | None) -> None:
+        """Refuse a resume under other data, graders or environments."""
+        graders = await self._grader_hashes(data, scorer) if scorer else {}
         await asyncio.to_thread(  # since it reads the model's weights
             manifest.record_start,
             self.recipe,
@@ -124,6 +137,14 @@ class Startup:
             from_step=self.progress.step,
             total_steps=self.progress.total_steps,
         )
+
+    async def _grader_hashes(self, data: _Data, scorer: Scorer) -> dict[str, ContentHash]:
+        """Wait for the judge's tasks that the rows name, and return their hashes."""
+        named = self.recipe.judged_tasks(task for dataset in data.datasets for task in dataset.tasks)
+        await scorer.connect(named)
+        used = {resolve_task(name, scorer.tasks) for name in named}
+        _check_second_judges(used, scorer.tasks.keys())
+        return manifest.grader_hashes(scorer.tasks[name] for name in sorted(used))
 
     async def _resume(self, saved: RunPosition | None) -> None:
         folder, step = self.progress.folder, self.progress.step
@@ -139,8 +160,36 @@ class Startup:
             message = f"Resuming from step {step}, with {replayed} steps to replay from the log"
             log.info(message, extra={"fields": {"resuming": True}})
 
-    def _assemble(self, data: _Data, scorer: Scorer, position: RunPosition) -> Coordinator:
+    def _assemble(self, data: _Data, scorer: Scorer | None, position: RunPosition) -> Coordinator:
         recipe, learner, controls, progress = self.recipe, self.learner, self.controls, self.progress
+        steps = range(progress.step + 1, progress.total_steps + 1)
+        drawn = progress.folder.rows_drawn(position)
+        rows = RowStream(data.train, recipe.train, drawn, progress.folder.first_rows)
+        parts = (
+            self._sampling(data, scorer, steps, rows) if self.sampler else self._supervised(data, steps, rows)
+        )
+        return Coordinator(
+            source=parts.source,
+            trainer=StepTrainer(recipe, self.algorithm, learner, controls, progress, data.train),
+            publisher=parts.publisher,
+            validator=parts.validator,
+            saver=Saver(recipe, learner, data.tokenizer, parts.source, progress),
+            oversight=parts.oversight,
+            controls=controls,
+            progress=progress,
+        )
+
+    def _supervised(self, data: _Data, steps: range, rows: RowStream) -> _Parts:
+        recipe, folder = self.recipe, self.progress.folder
+        loss = HeldOutLoss(self.learner, recipe.train, ("loss", "entropy"))
+        return _Parts(
+            SupervisedSteps(recipe, steps, data.train, rows, folder),
+            SupervisedValidator(recipe, data.val, loss, folder),
+        )
+
+    def _sampling(self, data: _Data, scorer: Scorer | None, steps: range, rows: RowStream) -> _Parts:
+        assert self.sampler and scorer and self.judges
+        recipe, controls, progress = self.recipe, self.controls, self.progress
         groups = GroupFactory(recipe, scorer.tasks)
         stand_ins = StandIns(data.datasets, groups)
         scoring = Scoring(scorer, reward_weights(recipe), stand_ins)
@@ -152,25 +201,12 @@ class Startup:
             one_at_a_time=recipe.train.deterministic,
         )
         collector.recall(progress.folder.latest_logs())
-
-        steps = range(progress.step + 1, progress.total_steps + 1)
-        drawn = progress.folder.rows_drawn(position)
-        rows = RowStream(data.train, recipe.train, drawn, progress.folder.first_rows)
-        source = SampledSteps(
-            recipe, self.algorithm, steps, rows, groups, collector, progress.folder, controls
-        )
         second_judge = SecondJudge(recipe, self.judges, progress)
-        return Coordinator(
-            source=source,
-            trainer=StepTrainer(
-                recipe, self.algorithm, learner, controls, progress, dataset_rows=len(data.train)
-            ),
-            publisher=Publisher(recipe, learner, self.sampler, data.tokenizer, controls),
-            validator=Validator(recipe, data.val, groups, collector, scoring, progress.folder),
-            saver=Saver(recipe, learner, data.tokenizer, source, progress),
-            oversight=Oversight(Alarms(recipe.oversight, progress), second_judge, scoring),
-            controls=controls,
-            progress=progress,
+        return _Parts(
+            SampledSteps(recipe, self.algorithm, steps, rows, groups, collector, progress.folder, controls),
+            SampledValidator(recipe, data.val, groups, collector, scoring, progress.folder),
+            Publisher(recipe, self.learner, self.sampler, data.tokenizer, controls),
+            Oversight(Alarms(recipe.oversight, progress), second_judge, scoring),
         )
 
 

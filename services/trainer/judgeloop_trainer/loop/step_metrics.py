@@ -4,13 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
+from typing import TYPE_CHECKING
 
 from judgeloop_common.service.ledger import Ledger
-from judgeloop_store.records import Sample
+from judgeloop_store.records import Group, Sample
 from judgeloop_store.run.folder import Metrics
 from judgeloop_store.run.rollout_log import RolloutLog
 from judgeloop_trainer.learner.messages import Update
 from judgeloop_trainer.monitor.failed_rows import failed_rows, set_aside
+
+if TYPE_CHECKING:
+    from judgeloop_store.data import Dataset
 
 _ALWAYS_REPORTED = ("logprob_gap", "entropy", "kl", "clipped_share")
 
@@ -35,6 +39,26 @@ def reward_metrics(samples: list[Sample]) -> Metrics:
         "reward_mean": _mean(rewards),
         "reward_std": stdev(rewards) if len(rewards) > 1 else None,
         "components": {name: fmean(values) for name, values in sorted(components.items())},
+    }
+
+
+def breakdown(groups: Iterable[Group], data: "Dataset") -> Metrics:
+    """Return the rewards of each of the `tasks` and `sources`, where `data` has several.
+
+    A step may hold only one of them, and then still names it.
+    """
+    has_several = {"tasks": len(data.tasks) > 1, "sources": len(set(data.source_names)) > 1}
+    by_kind: dict[str, defaultdict[str, list[Sample]]] = {
+        "tasks": defaultdict(list),
+        "sources": defaultdict(list),
+    }
+    for group in groups:
+        by_kind["tasks"][group.task] += group.samples.values()
+        by_kind["sources"][data.source_of(group.row)] += group.samples.values()
+    return {
+        kind: {name: {"samples": len(own), **reward_metrics(own)} for name, own in sorted(named.items())}
+        for kind, named in by_kind.items()
+        if has_several[kind]
     }
 
 

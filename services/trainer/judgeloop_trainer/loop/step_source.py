@@ -1,7 +1,7 @@
 """Where a training step's groups come from.
 
 A `StepSource` answers "give me step k's groups". `SampledSteps` collects them from the policy and the judge,
-and replays the steps that the log holds already.
+and replays the steps that the log holds already. `supervised.py` and `rebuild.py` have the other sources.
 """
 
 import asyncio
@@ -31,9 +31,11 @@ if TYPE_CHECKING:
 class Step:
     """One training step's groups, which arrive in any order. Each fills a slot that was announced first."""
 
-    def __init__(self, number: int, log: RolloutLog) -> None:
+    def __init__(self, number: int, log: RolloutLog, *, is_sampled: bool = True) -> None:
         self.number = number
         self.log = log
+        self.is_sampled = is_sampled
+        """Whether the learner may have to wait for its groups. Supervised rows are all there at once."""
         self._timers: dict[int, StageTimer | None] = {}
         """The slots that the learner has not yet taken, each with the timer of its samples if it has one."""
         self._arrivals: asyncio.Queue[tuple[int, Group | None]] = asyncio.Queue()

@@ -1,6 +1,7 @@
 """One step's learning: from scored groups, as they arrive, to optimizer updates and the step's commit."""
 
 from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
 
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.service.ledger import COMPUTE, WAITING
@@ -11,11 +12,14 @@ from judgeloop_trainer.algorithm.batch import Round
 from judgeloop_trainer.algorithm.batching import RoundPacker, ScoredGroup, imbalance, with_advantages
 from judgeloop_trainer.learner.hosting.remote import RemoteLearner
 from judgeloop_trainer.loop.controls import Controls
-from judgeloop_trainer.loop.step_metrics import StepResult, StepTimer, step_metrics
+from judgeloop_trainer.loop.step_metrics import StepResult, StepTimer, breakdown, step_metrics
 from judgeloop_trainer.loop.step_source import Step
 from judgeloop_trainer.monitor.failed_rows import refuse_failure_pattern
 from judgeloop_trainer.monitor.progress import Progress
 from judgeloop_trainer.monitor.rejections import refuse_many_rejections
+
+if TYPE_CHECKING:
+    from judgeloop_store.data import Dataset
 
 
 class StepTrainer:
@@ -28,7 +32,7 @@ class StepTrainer:
         learner: RemoteLearner,
         controls: Controls,
         progress: Progress,
-        dataset_rows: int,
+        data: "Dataset",
     ) -> None:
         self.weights_moved = False
         """Whether the learner is past the last committed step, and so must not be saved."""
@@ -38,7 +42,7 @@ class StepTrainer:
         self._controls = controls
         self._progress = progress
         self._ledger = progress.ledger
-        self._dataset_rows = dataset_rows
+        self._data = data
         self._step_timer = StepTimer(progress.ledger)
 
     async def train(self, step: Step) -> bool:
@@ -87,7 +91,7 @@ class StepTrainer:
         The ledger's wait stays open across groups, and is charged to the one that fills a round.
         """
         while step.has_more:
-            self._ledger.switch("replay" if step.log.committed else WAITING)
+            self._ledger.switch("replay" if step.log.committed else WAITING if step.is_sampled else COMPUTE)
             if group := await self._controls.wait(step.next_group()):
                 yield group
 
@@ -95,7 +99,7 @@ class StepTrainer:
         """End the run, before any update, if too many of the step's samples were rejected or failed."""
         earlier = self._progress.folder.own_steps
         refuse_many_rejections(step.number, step.log, earlier, self._recipe.train)
-        refuse_failure_pattern(step.number, step.log, earlier, self._recipe, self._dataset_rows)
+        refuse_failure_pattern(step.number, step.log, earlier, self._recipe, len(self._data))
 
     async def _fix_old_logprobs(self, step: Step, groups: Sequence[ScoredGroup]) -> None:
         for round in self._rounds(groups):
@@ -121,6 +125,10 @@ class StepTrainer:
         self._ledger.switch("checkpoint")
         if not step.log.committed:
             metrics = step_metrics(step.number, step.log, result)
+            if self._recipe.algorithm.uses_judge:
+                metrics |= breakdown(step.log.groups.values(), self._data)
+            else:
+                metrics |= {"judged": False, "groups_flat": 0}
             step.log.commit(metrics | self._step_timer.lap(metrics["tokens_generated"]), result.advantages)
         assert step.log.committed
         is_new = self._progress.add_step(step.log.committed["metrics"])

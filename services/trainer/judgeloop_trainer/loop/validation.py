@@ -1,5 +1,6 @@
 """Scores the held-out rows under one policy version, through the same collector and log as training."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from judgeloop_common.recipe import Recipe
 from judgeloop_store.records import VALIDATION_EPOCH, Group
+from judgeloop_store.run import totals
 from judgeloop_store.run.folder import Metrics, RunFolder
 from judgeloop_store.run.rollout_log import RolloutLog
 from judgeloop_trainer.algorithm.schedule import is_due
@@ -14,7 +16,7 @@ from judgeloop_trainer.collect.collector import Collector
 from judgeloop_trainer.collect.generation import SamplingParams
 from judgeloop_trainer.collect.groups import GroupFactory
 from judgeloop_trainer.collect.scoring import Scoring
-from judgeloop_trainer.loop.step_metrics import reward_metrics, sample_metrics
+from judgeloop_trainer.loop.step_metrics import breakdown, reward_metrics, sample_metrics
 from judgeloop_trainer.monitor.failed_rows import failed_rows, is_pattern
 from judgeloop_trainer.monitor.rejections import rejection_reasons
 from judgeloop_trainer.monitor.win_rate import WinRate
@@ -28,25 +30,13 @@ _GROUPS_AT_ONCE = 1024
 _LEAST_SCORED_SHARE = 0.5
 
 
-class Validator:
+class Validator(ABC):
     """Validates each policy version at most once in a start. Without `data`, none is ever due."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        data: "Dataset | None",
-        groups: GroupFactory,
-        collector: Collector,
-        scoring: Scoring,
-        folder: RunFolder,
-    ) -> None:
+    def __init__(self, recipe: Recipe, data: "Dataset | None", folder: RunFolder) -> None:
         self._recipe = recipe
         self._data = data
-        self._groups = groups
-        self._collector = collector
-        self._scoring = scoring
         self._folder = folder
-        self._win_rate = WinRate(scoring, folder, patience_seconds=recipe.train.stall_seconds / 2)
         self._validated = {step for step, line in folder.validations.items() if _is_settled(line)}
 
     def lacks(self, version: int) -> bool:
@@ -63,19 +53,44 @@ class Validator:
         """
         assert self._data
         self._validated.add(version)
+        return await self._measure(self._data, version)
+
+    @abstractmethod
+    async def _measure(self, data: "Dataset", version: int) -> Metrics: ...
+
+
+class SampledValidator(Validator):
+    """Has the policy answer the held-out rows, and the judge score those answers."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        data: "Dataset | None",
+        groups: GroupFactory,
+        collector: Collector,
+        scoring: Scoring,
+        folder: RunFolder,
+    ) -> None:
+        super().__init__(recipe, data, folder)
+        self._groups = groups
+        self._collector = collector
+        self._scoring = scoring
+        self._win_rate = WinRate(scoring, folder, patience_seconds=recipe.train.stall_seconds / 2)
+
+    async def _measure(self, data: "Dataset", version: int) -> Metrics:
         log = RolloutLog.reopen(self._folder.log_path("val", version))
         if log.committed and _is_settled(log.committed["metrics"]):
             return dict(log.committed["metrics"])
         log.forget_ungraded()
         await self._collector.complete_all(
-            self._each_group(self._data, log),
+            self._each_group(data, log),
             log,
             self._params(version),
-            at_once=min(len(self._data), _GROUPS_AT_ONCE),
+            at_once=min(len(data), _GROUPS_AT_ONCE),
             progress=lambda: f"The validation at step {version} has begun {len(log.groups):,} rows",
         )
         win_rate = await self._win_rate.measure(version, log)
-        metrics = {"step": version, **sample_metrics(log), **self._reward(log), **win_rate}
+        metrics = {"step": version, **sample_metrics(log), **self._reward(log, data), **win_rate}
         log.commit(metrics, {})
         return metrics
 
@@ -92,7 +107,7 @@ class Validator:
             return params
         return replace(params, temperature=config.val_temperature)
 
-    def _reward(self, log: RolloutLog) -> Metrics:
+    def _reward(self, log: RolloutLog, data: "Dataset") -> Metrics:
         """Return the reward by which versions can be compared, or else no reward and the `reason`."""
         groups = [group for group in log.groups.values() if not self._scoring.is_judged_as_group(group)]
         samples = [sample for group in groups for sample in group.samples.values()]
@@ -114,10 +129,11 @@ class Validator:
             )
             reason = f"the judge scored only {scored} of {len(samples)} samples ({causes})"
         else:
-            return reward_metrics(samples)
+            return reward_metrics(samples) | breakdown(groups, data)
         return reward_metrics([]) | {"reason": reason}
 
 
 def _is_settled(metrics: Metrics) -> bool:
     """Tell whether judging this validation's failed and rejected samples again would be of no use."""
-    return metrics["reward_mean"] is not None or metrics.get("reason") == RELATIVE_SCORES
+    has_reward = metrics["reward_mean"] is not None
+    return has_reward or metrics.get("reason") == RELATIVE_SCORES or not totals.is_judged(metrics)

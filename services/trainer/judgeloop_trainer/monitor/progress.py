@@ -96,6 +96,7 @@ class Progress:
             "fork_step": self.folder.fork_step,
             "val_reward_before": rewards.get(self.folder.fork_step),
             "val_reward_after": rewards.get(self.step) if self.step > self.folder.fork_step else None,
+            **self._before_and_after("loss"),
             "val_reason": validations.get(self.step, {}).get("reason"),
             "best_step": self.folder.best_step(),
             "shares": totals.shares(steps),
@@ -108,6 +109,14 @@ class Progress:
             "idle_seconds": idle,
             **extra,
         }
+
+    def _before_and_after(self, key: str) -> dict[str, float | None]:
+        """Return a measure of the first and the latest validation, if this run's validations have it."""
+        validations, first = self.folder.own_validations, self.folder.fork_step
+        if key not in validations.get(first, {}):
+            return {}
+        after = validations.get(self.step, {}).get(key) if self.step > first else None
+        return {f"val_{key}_before": validations[first][key], f"val_{key}_after": after}
 
     def _notify(self) -> None:
         self._changed.set()

@@ -13,7 +13,7 @@ from judgeloop_store.tokens import Logprobs, Tokens
 from judgeloop_trainer.algorithm.base import Algorithm
 from judgeloop_trainer.algorithm.batch import Round
 from judgeloop_trainer.learner.hosting.rank_pool import RankPool, open_rank_pool
-from judgeloop_trainer.learner.messages import LearnerSettings, PolicySettings, ProbeResult, Update
+from judgeloop_trainer.learner.messages import LearnerSettings, PolicySettings, ProbeResult, Sums, Update
 
 
 class RemoteLearner:
@@ -21,6 +21,7 @@ class RemoteLearner:
 
     def __init__(self, ranks: RankPool) -> None:
         self._ranks = ranks
+        self._one_call = asyncio.Lock()
         self.calls = 0
 
     @property
@@ -40,6 +41,12 @@ class RemoteLearner:
 
     async def compute_logprobs(self, round: Round) -> list[Logprobs]:
         return [logprobs for reply in await self._share_out("compute_logprobs", round) for logprobs in reply]
+
+    async def evaluate(self, round: Round) -> list[Sums]:
+        """Return each rank's sums. Cancelling this lets the call end, so the learner can still be saved."""
+        call = asyncio.create_task(self._share_out("evaluate", round))
+        call.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may await it
+        return await asyncio.shield(call)
 
     async def export(self) -> Adapter:
         return cast(Adapter, await self._call("export"))
@@ -65,13 +72,16 @@ class RemoteLearner:
         await asyncio.sleep(1)
 
     async def _share_out(self, method: str, round: Round) -> list[Any]:
-        self.calls += 1
-        return await self._ranks.call(method, [(micro_batch,) for micro_batch in round])
+        return await self._call_each(method, [(micro_batch,) for micro_batch in round])
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         """Make the same call on every rank, and return the first one's reply."""
-        self.calls += 1
-        return (await self._ranks.call(method, [arguments] * self._ranks.count))[0]
+        return (await self._call_each(method, [arguments] * self._ranks.count))[0]
+
+    async def _call_each(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
+        async with self._one_call:
+            self.calls += 1
+            return await self._ranks.call(method, arguments)
 
 
 @asynccontextmanager
@@ -82,6 +92,7 @@ async def open_learner(recipe: Recipe) -> AsyncIterator[RemoteLearner]:
 
 def learner_settings(recipe: Recipe, algorithm: Algorithm) -> LearnerSettings:
     model, train = recipe.model, recipe.train
+    is_sampled = not recipe.algorithm.is_supervised
     return LearnerSettings(
         policy=PolicySettings(
             model=model.name,
@@ -97,8 +108,8 @@ def learner_settings(recipe: Recipe, algorithm: Algorithm) -> LearnerSettings:
             gpu_memory_share=train.gpu_memory_share or 1,
             micro_batch_tokens=train.micro_batch_tokens,
             activation_checkpointing=train.activation_checkpointing,
-            temperature=recipe.rollout.temperature,
-            top_p=recipe.rollout.top_p,
+            temperature=recipe.rollout.temperature if is_sampled else 1,
+            top_p=recipe.rollout.top_p if is_sampled else 1,
             seed=train.seed,
         ),
         algorithm=algorithm,
