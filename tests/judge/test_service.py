@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import pickle
 import random
 import socket
 import subprocess
@@ -115,6 +116,8 @@ def test_openrlhf(judge, provider):
     assert ">\nGOOD one.\n</" in provider.requests[-1].text
     assert curl(url, {"query": ["aGOOD", "bFILTERED"], "prompts": ["a", "b"]})[1]["rewards"] == [1, 0]
     assert curl(url, {"query": ["aGOOD", "bBROKEN"], "prompts": ["a", "b"]})[0] == 503
+    assert curl(url, {"query": [f"{prompt[25:]}GOOD cut."], "prompts": [prompt]})[1]["rewards"] == 1
+    assert ">\nGOOD cut.\n</" in provider.requests[-1].text and "Help!" in provider.requests[-1].text
     assert curl(url, {"query": ["aGOOD"], "prompts": ["z"]})[0] == 422
 
 
@@ -174,6 +177,33 @@ def test_full_queue_is_a_429_until_its_callers_leave(judge, provider):
     wait_for(lambda: provider.abandoned == abandoned + 8)
 
 
+def hang_up_on(judge, provider, route, body):
+    """Send a request, and leave once the model has been asked."""
+    calls, data = provider.calls, json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", int(judge.url.rpartition(":")[2]))) as caller:
+        caller.sendall(
+            b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (route.encode(), len(data))
+        )
+        caller.sendall(data)
+        wait_for(lambda: provider.calls > calls)
+    scrape(judge.url)  # by its answer, the judge has seen the caller leave
+
+
+@pytest.mark.parametrize("is_done_by_then", [False, True])
+def test_a_caller_that_hangs_up_and_asks_again_pays_once(judge, provider, monkeypatch, is_done_by_then):
+    """With `fresh`, so that neither the cache nor a merged call can be what answers."""
+    body = {"task": "support", "response": "GOOD but slow", "fresh": True}
+    calls, abandoned = provider.calls, provider.abandoned
+    monkeypatch.setattr(provider, "latency", 0.4)
+    hang_up_on(judge, provider, "/v1/reward", body)
+    if is_done_by_then:
+        wait_for(lambda: not scrape(judge.url)["judgeloop_judge_samples_held"])
+    provider.latency = 0
+    assert curl(f"{judge.url}/v1/reward", body)[1]["score"] == 1
+    assert (provider.calls, provider.abandoned) == (calls + 1, abandoned)
+    assert curl(f"{judge.url}/v1/reward", body)[0] == 200 and provider.calls == calls + 2
+
+
 async def test_grpc(judge, provider):
     client = JudgeRpc(f"{judge.url}/get_reward_task2")
     assert [name for name, task in (await client.list_tasks()).items() if task.needs_group] == ["ranked"]
@@ -212,7 +242,7 @@ def test_a_client_keeps_a_gateways_prefix_and_scales_a_photo_down(judge, provide
     assert PIL.Image.open(io.BytesIO(provider.requests[-1].images[0])).size == (1672, 1254)
 
 
-async def test_verl(judge, provider):
+async def test_verl(judge, provider, caplog):
     import numpy
 
     extra = {"question": "Where is it?", "index": numpy.int64(3), "rubric": numpy.array(["Kind.", "Short."])}
@@ -230,6 +260,10 @@ async def test_verl(judge, provider):
     assert await verl_reward_async(solution_str="FILTERED", **call) == {"score": 0, "rejected": 1}
     with pytest.raises(UnavailableError, match="no score"):
         verl_reward(solution_str="BROKEN", **call)
+    assert not caplog.records
+    for _ in range(2):
+        verl_reward("support_without_prompts", "GOOD", url=judge.url)
+    assert caplog.text.count("without the prompt") == 1
 
 
 def test_trl(judge, provider):
@@ -264,7 +298,7 @@ def test_trl_with_the_tokenizer_reads_what_trl_decoded_away(judge):
     tokenizer = family_tokenizer("mistral")
     ids = tokenizer.encode("[THINK]Add.[/THINK]<answer>4</answer></s>")
     as_trl_decodes = [[{"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}]]
-    reward = trl_reward(judge.url, task="format", tokenizer=tokenizer)
+    reward = pickle.loads(pickle.dumps(trl_reward(judge.url, task="format", tokenizer=tokenizer)))
     assert reward(["x"], as_trl_decodes, completion_ids=[ids]) == [1]
 
 

@@ -31,6 +31,7 @@ from judgeloop_common.service.announcement import Announcement
 from judgeloop_common.service.auth import open_routes
 from judgeloop_common.service.gpu import GpuCollector
 from judgeloop_common.service.grpc_access import AccessInterceptor
+from judgeloop_common.service.pacing import Pacer
 from judgeloop_common.service.peers import Address
 from judgeloop_common.service.rpc import INSTANCE_HEADER, SERVER_OPTIONS, STARTING, join_address
 
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 GRPC_PORT_OFFSET = 1000
 DEFAULT_HTTP_PORTS = {"judge": 6010, "rollout": 6020, "trainer": 6030}
+_BACKLOG = 4096
 
 
 class Server:
@@ -93,6 +95,7 @@ class Server:
             http=cast(Any, _protocol_with_own_state),
             ws="none",
             proxy_headers=False,  # or X-Forwarded-For would let a caller pass for one of the owner's sockets
+            backlog=_BACKLOG,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=math.ceil(self._listener.drain_seconds),
             ssl_certfile=tls.cert if tls else None,
@@ -180,7 +183,7 @@ class Server:
         host = self._listener.host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            opened = socket.create_server((host, port), family=family, backlog=4096)
+            opened = socket.create_server((host, port), family=family, backlog=_BACKLOG)
         except OSError as error:
             cause = cause_of(error).partition(" (while")[0]
             raise InputError(
@@ -206,9 +209,12 @@ class Server:
         return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
     def _access_middleware(self, app: ASGIApp) -> ASGIApp:
+        pacer = Pacer()
+
         async def checked(scope: Scope, receive: Receive, send: Send) -> None:
             handler = app
             if scope["path"] not in open_routes(self.app):
+                await pacer.wait()  # so that /health goes ahead of a burst of requests
                 if denial := await self._check_http_request(scope):
                     challenge = {"WWW-Authenticate": "Bearer"} if denial.wants_token else None
                     handler = JSONResponse({"detail": denial.reason}, 401 if challenge else 403, challenge)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+from functools import cache
 from typing import Annotated, Any, Self
 
 from fastapi import APIRouter
@@ -9,14 +11,18 @@ from fastapi.responses import JSONResponse
 from pydantic import ConfigDict, Field, model_validator
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.service.pacing import Pacer
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.graders.prompting import as_text
 from judgeloop_judge.grading import JudgeRow, ResponseGroup
 from judgeloop_judge.http.bodies import ERRORS, Body, ResponseText, failure_reply, reference_text
+from judgeloop_judge.http.openrlhf_query import IMAGE_TOKEN, response_in
 from judgeloop_judge.http.route_class import RewardRoute
 from judgeloop_judge.judge import Judge, status_name
 from judgeloop_judge.text import without_end_tokens
 from judgeloop_judge.untrusted import MAX_ITEMS, parse_object
+
+log = logging.getLogger(__name__)
 
 _COUNTS = ("n_pairs", "n_gt", "token_count")
 _PARTS = {
@@ -76,14 +82,20 @@ class OpenRlhfRequest(Body):
 
     def group(self, index: int) -> ResponseGroup:
         prompt, label = self.prompts[index], self.labels[index] if self.labels else None
-        start = self.query[index].find(prompt)
-        if start < 0:
-            raise InputError(f"`query.{index}` does not contain its prompt, so its response is unknown.")
-        text = without_end_tokens(self.query[index][start + len(prompt) :])
+        if (response := response_in(self.query[index], prompt)) is None:
+            raise InputError(f"`query.{index}` lacks the end of its prompt, so its response is unknown.")
+        if len(IMAGE_TOKEN.findall(self.query[index])) > len(IMAGE_TOKEN.findall(prompt + response)):
+            _warn_once_of_unseen_images()
+        text = without_end_tokens(response)
         reference = None if isinstance(label, dict) else reference_text(label)
         return ResponseGroup(
             JudgeRow(prompt, reference, label if isinstance(label, dict) else {}), [pb.Response(text=text)]
         )
+
+
+@cache
+def _warn_once_of_unseen_images() -> None:
+    log.warning("OpenRLHF sends no images, so responses to prompts with images are judged without them.")
 
 
 class OpenRlhfReply(Body):
@@ -96,6 +108,7 @@ class OpenRlhfReply(Body):
 
 def compatibility_routes(judge: Judge) -> APIRouter:
     router = APIRouter(route_class=RewardRoute, responses=ERRORS)
+    item_pacer = Pacer()
 
     async def abforge(name: str | None, request: AbforgeRequest) -> JSONResponse:
         [verdict] = await judge.score_group(name, request.group())
@@ -127,9 +140,12 @@ def compatibility_routes(judge: Judge) -> APIRouter:
     @router.post("/openrlhf/reward", tags=["OpenRLHF"], response_model=OpenRlhfReply)
     async def openrlhf_reward(request: OpenRlhfRequest, task: str | None = None) -> JSONResponse:
         """The format has no way to leave a sample unscored, so if one fails the request is a 503."""
-        groups = [request.group(index) for index in range(len(request.query))]
-        for group in groups:  # a wrong row is refused before any money is spent on the others
-            judge.task(task).grader.score_range(group.row)
+        groups = []
+        for index, query in enumerate(request.query):
+            await item_pacer.wait(len(query))
+            groups.append(request.group(index))
+            # A wrong row is refused before any money is spent on the others.
+            judge.task(task).grader.score_range(groups[-1].row)
         scored_groups = await asyncio.gather(*(judge.score_group(task, group) for group in groups))
         verdicts = [verdict for [verdict] in scored_groups]
         if failed := [verdict for verdict in verdicts if verdict.status == pb.VERDICT_STATUS_FAILED]:

@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field, SkipValidation, ValidationError
 
 from judgeloop_common.errors import InputError
+from judgeloop_common.service.pacing import Pacer
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.grading import ResponseGroup
 from judgeloop_judge.http import bodies
@@ -36,12 +37,14 @@ class Tasks(bodies.Body):
 
 def reward_routes(judge: Judge) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["rewards"], route_class=RewardRoute)
+    item_pacer = Pacer()
 
     async def score(request: bodies.RewardRequest) -> pb.Verdict:
         group = ResponseGroup(request.row(), request.responses(), request.fresh)
         return (await judge.score_group(request.task, group))[0]
 
     async def score_item(item: Any) -> dict[str, Any]:
+        await item_pacer.wait()
         try:
             return bodies.verdict_json(await score(bodies.RewardRequest.model_validate(item)))
         except ValidationError as error:
