@@ -3,6 +3,7 @@
 The first line says what the file is and how it was made. Of two lines for one sample, the later counts.
 """
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,27 @@ _LINE_KEYS = {
 
 def sample_id(line: Line) -> SampleId:
     return line["row"], line["sample"]
+
+
+def content_digest(value: Any) -> str:
+    """Hash what JSON can hold. A line's `key` is this hash of its question."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with _opened(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+
+
+def win_share(own: float, other: float) -> float:
+    """Return an answer's share of the win, from the scores that a pairwise grader gave it and its rival."""
+    return (1 + own - other) / 2  # two empty answers both score 0, which is a tie
+
+
+def is_result_file(path: Path) -> bool:
+    """Tell whether `infer` or `eval` has written this file."""
+    with _opened(path, "rb") as file:
+        return str(_parse(file.readline(2**20)).get("format")).startswith("judgeloop.")
 
 
 def lacks_episode(line: Line) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _RESAMPLES = 10_000
-_FEWEST_ROWS = 10
+FEWEST_ROWS = 10
 """With fewer rows, an interval would be far too narrow."""
 _EMA_SPAN = 5
 _SLOPE_STEPS = 10
@@ -13,7 +13,7 @@ _SLOPE_STEPS = 10
 
 def bootstrap_interval(values: Sequence[float]) -> tuple[float, float] | None:
     """Return the mean's 95% percentile interval. Given each row's difference, it is the paired interval."""
-    if len(values) < _FEWEST_ROWS:
+    if len(values) < FEWEST_ROWS:
         return None
     population, generator = np.asarray(values), np.random.default_rng(0)
     means = [generator.choice(population, len(population)).mean() for _ in range(_RESAMPLES)]

@@ -1,15 +1,12 @@
 """A verdict for each answer or episode in a file from `infer`, got by the collector that training uses."""
 
-import hashlib
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 
+from judgeloop.evaluate.tally import Tally, mean_score
 from judgeloop_client.scorer import Scorer
 from judgeloop_common.errors import InputError
 from judgeloop_common.routing import resolve_task
@@ -23,6 +20,7 @@ from judgeloop_store.results import (
     SampleId,
     appending,
     changed_settings,
+    file_digest,
     image_folder,
     lacks_episode,
     latest_lines,
@@ -42,34 +40,11 @@ _COPIED = ("row", "sample", "key", "origin", "tokens", "truncated")
 _SAMPLING = ("temperature", "top_p", "max_new_tokens")
 
 
-@dataclass
-class Tally:
-    """The verdicts in a scores file, and what this command has paid for its own."""
-
-    verdicts: dict[SampleId, tuple[str, float | None]] = field(default_factory=dict)
-    """Each sample's status and score."""
-    cost: float = 0
-
-    def add(self, line: Line) -> None:
-        self.verdicts[sample_id(line)] = line["status"], line["score"]
-
-    def status(self, line: Line) -> str | None:
-        return self.verdicts[sample_id(line)][0] if sample_id(line) in self.verdicts else None
-
-    @property
-    def statuses(self) -> Counter[str]:
-        return Counter(status for status, _ in self.verdicts.values())
-
-    def __str__(self) -> str:
-        scores = [score for _, score in self.verdicts.values() if score is not None]
-        counts = ", ".join(
-            f"{count:,} {status}" for status, count in sorted(self.statuses.items(), reverse=True)
-        )
-        mean = f"mean score {fmean(scores):.3f}" if scores else "no score"
-        return f"{mean} ({counts})" + (f", cost {self.cost:.4g}" if self.cost else "")
+def stem_of(outputs: Path) -> str:
+    return outputs.name.removesuffix(".jsonl")
 
 
-class _Scores:
+class Scores:
     """A scores file as the collector's log. It has a line for each verdict, and no samples."""
 
     def __init__(self, file: ResultFile) -> None:
@@ -105,11 +80,11 @@ class Evaluation:
     """One file of outputs. Reading it comes first, so that a bad one is refused before a judge starts."""
 
     def __init__(self, outputs: Path) -> None:
-        self._outputs = outputs
-        self.scores = outputs.with_name(outputs.name.removesuffix(".jsonl") + SCORES_SUFFIX)
+        self.outputs = outputs
+        self.scores = outputs.with_name(stem_of(outputs) + SCORES_SUFFIX)
         header = read_header(outputs, "outputs")
         self._environments: dict[str, Line] = header["environments"]
-        self._total, found = header["rows"] * header["samples"], 0
+        self.total, found = header["rows"] * header["samples"], 0
         self._row_tasks: set[str | None] = set()
         """The tasks that the single-turn rows name."""
         self.failed_episodes = 0
@@ -118,12 +93,12 @@ class Evaluation:
             self.failed_episodes += lacks_episode(line)
             if "episode" not in line:
                 self._row_tasks.add(line["task"])
-        if found < self._total:
+        if found < self.total:
             raise InputError(
-                f"{outputs} has {found} of {self._total} answers. Run `infer` again to finish it."
+                f"{outputs} has {found} of {self.total} answers. Run `infer` again to finish it."
             )
-        self._settings = {key: header[key] for key in ("model", "adapter", "rows", "samples")} | {
-            "outputs": _file_digest(outputs),
+        self.settings = {key: header[key] for key in ("model", "adapter", "rows", "samples")} | {
+            "outputs": file_digest(outputs),
             "sampling": {key: header[key] for key in _SAMPLING if key in header},
         }
 
@@ -137,19 +112,22 @@ class Evaluation:
             for name, each in self._environments.items()
         }
         scoring = Scoring(scorer, weights, stops_on_refusal=True)
-        with appending(self.scores, "scores", self._settings | {"graders": hashes}) as file:
+        with appending(self.scores, "scores", self.settings | {"graders": hashes}) as file:
             for line in still_valid:
                 file.append(line)
-            scores = _Scores(file)
+            scores = Scores(file)
             self._recall(scoring, scores.tally, scorer.tasks)
             await Collector(scoring=scoring).complete_all(
                 self._unscored_groups(scores, scorer.tasks),
                 scores,
                 None,
                 at_once=at_once,
-                progress=lambda: f"{len(scores.tally.verdicts):,} of {self._total:,} verdicts",
+                progress=lambda: f"{len(scores.tally.verdicts):,} of {self.total:,} verdicts",
             )
         return scores.tally
+
+    def describe(self, tally: Tally) -> list[str]:
+        return tally.lines(mean_score, with_components=True)
 
     def _graders(self, served: Mapping[str, pb.TaskInfo]) -> dict[str, pb.TaskInfo]:
         """Return what decides the scores of each task in the file. An environment is a task of its own."""
@@ -167,26 +145,30 @@ class Evaluation:
 
     def _recall(self, scoring: Scoring, tally: Tally, served: Mapping[str, pb.TaskInfo]) -> None:
         """Show the scorer an answer of each task that was scored, since all that are left may fail."""
-        scored = (line for line in latest_lines(self._outputs, "outputs") if tally.status(line) == "scored")
+        scored = (line for line in latest_lines(self.outputs, "outputs") if tally.status(line) == "scored")
         for line in {line["task"]: line for line in scored}.values():
             group = self._group(line, served)
             group.samples[line["sample"]].verdict = Verdict("scored", None)
             scoring.remember(group)
 
-    def _unscored_groups(self, scores: _Scores, served: Mapping[str, pb.TaskInfo]) -> Iterator[Group]:
-        for line in latest_lines(self._outputs, "outputs"):
+    def _unscored_groups(self, scores: Scores, served: Mapping[str, pb.TaskInfo]) -> Iterator[Group]:
+        for line in latest_lines(self.outputs, "outputs"):
             if scores.tally.status(line) in (None, "failed"):
                 group = self._group(line, served)
                 scores.expect(line, group.task)
                 yield group
 
     def _group(self, line: Line, served: Mapping[str, pb.TaskInfo]) -> Group:
-        """Make a group of this one answer. The file keeps only the number of its tokens, which is enough."""
+        episode = line.get("episode")
+        return self.group(line, episode["environment"] if episode else resolve_task(line["task"], served))
+
+    def group(self, line: Line, task: str) -> Group:
+        """Make a group of this one answer. Tokens that the file has only counted are -1."""
         episode = line.get("episode")
         sample = Sample(
             index=line["sample"],
             version=0,
-            tokens=np.zeros(line["tokens"], np.int32),
+            tokens=np.array(line.get("token_ids") or [-1] * line["tokens"], np.int32),
             logprobs=np.zeros(line["tokens"], np.float32),
             truncated=line["truncated"],
             text=line["response"],
@@ -199,18 +181,19 @@ class Evaluation:
             epoch=VALIDATION_EPOCH,
             row=line["row"],
             origin=line["origin"],
-            task=episode["environment"] if episode else resolve_task(line["task"], served),
+            task=task,
             prompt=line["prompt"],
             prompt_ids=np.empty(0, np.int32),
             reference=line["reference"],
             extra=line["extra"],
+            original=line.get("original", {}),
             messages=[] if episode else None,
             images=self._images(line),
             samples={sample.index: sample},
         )
 
     def _images(self, record: Line) -> list[ContextImage]:
-        folder, placeholder = image_folder(self._outputs), np.array([-1], np.int32)
+        folder, placeholder = image_folder(self.outputs), np.array([-1], np.int32)
         return [
             ContextImage(name, placeholder, image_path(folder, name)) for name in record.get("images", ())
         ]
@@ -226,10 +209,10 @@ class Evaluation:
         stored = header["graders"]
         changed = {name: task for name, task in tasks.items() if stored.get(name) != task.grader_hash}
         only_corrected = all(stored.get(name) in task.corrections for name, task in changed.items())
-        if not (changed and only_corrected) or changed_settings(header, self._settings):
+        if not (changed and only_corrected) or changed_settings(header, self.settings):
             return iter(())  # `appending` goes on with it, or names the difference
         stem = self.scores.name.removesuffix(SCORES_SUFFIX)
-        earlier = self.scores.with_name(f"{stem}.uncorrected-{_file_digest(self.scores)[:8]}{SCORES_SUFFIX}")
+        earlier = self.scores.with_name(f"{stem}.uncorrected-{file_digest(self.scores)[:8]}{SCORES_SUFFIX}")
         set_aside(self.scores, earlier)
         for name, task in changed.items():
             log.warning(
@@ -249,8 +232,3 @@ def _environment_task(name: str, environment_hash: str, judged: pb.TaskInfo | No
         needs_group=judged.needs_group,
         corrections={f"{environment_hash}+{old}": what for old, what in judged.corrections.items()},
     )
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

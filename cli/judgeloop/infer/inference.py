@@ -1,7 +1,5 @@
 """A model's answers to a file of prompts, or its episodes, made by the collector that training uses."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from pathlib import Path
@@ -19,6 +17,7 @@ from judgeloop_store.results import (
     ResultFile,
     SampleId,
     appending,
+    content_digest,
     image_folder,
     lacks_episode,
     read_lines,
@@ -101,13 +100,17 @@ class Outputs:
         line = {
             "row": group.row,
             "sample": sample.index,
-            "key": _digest(identity),
+            "key": content_digest(identity),
             "response": sample.text,
             "tokens": len(sample.tokens),
             "truncated": sample.truncated,
             "origin": group.origin,
             **question,
+            "original": group.original,
+            "token_ids": sample.tokens.tolist(),
         }
+        if (row := self._rows[group.row]).stored_messages:
+            line["messages"] = row.messages
         if sample.outcome:
             images = [image.name for image in sample.images]
             line["episode"] = {"environment": group.task, **encode_outcome(sample.outcome), "images": images}
@@ -183,7 +186,7 @@ class Inference:
             "model": name,
             "adapter": str(self._adapter.folder) if self._adapter else None,
             "quantization": self._recipe.model.quantization,
-            "weights": _digest([stamps, adapter]),
+            "weights": content_digest([stamps, adapter]),
             "data": self.rows.digest[:16],
             "rows": len(self.rows),
             "samples": params.samples,
@@ -205,7 +208,3 @@ class Inference:
             }
             for name in self._environments
         }
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

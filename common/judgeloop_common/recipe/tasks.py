@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from judgeloop_common.recipe.abforge import AbforgeTask1, AbforgeTask2
+from judgeloop_common.recipe.abforge import AbforgeTask, AbforgeTask1, AbforgeTask2
 from judgeloop_common.recipe.backends import BackendConfig, EmbeddedBackend
 from judgeloop_common.recipe.base import DType, ModelName, RecipePath, Section
 from judgeloop_common.recipe.graders import (
@@ -213,6 +213,13 @@ class RewardModelTask(GraderConfig):
         return EmbeddedBackend.model_construct(kind="embedded", **settings)
 
 
+class AbforgeBenchmarkTask(AbforgeTask):
+    needs_writer = True
+
+    grader: Literal["abforge_task1_benchmark"]
+    """ABForge's published score for task 1, from -35 to 115: 100 x (recall + 0.5 x (specificity - 0.7))."""
+
+
 class PythonTask(GraderConfig):
     grader: Literal["python"]
     """Your own function, in processes of its own. It returns a number, or a dict with `score`."""
@@ -310,6 +317,7 @@ TaskConfig = Annotated[
     | RepetitionTask
     | WeightedTask
     | AbforgeTask1
+    | AbforgeBenchmarkTask
     | AbforgeTask2,
     Field(discriminator="grader"),
 ]

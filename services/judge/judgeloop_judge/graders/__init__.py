@@ -7,6 +7,7 @@ judgeloop_common/recipe/tasks.py, write a class like the one in equivalence.py, 
 from collections.abc import Callable
 from typing import Any
 
+from judgeloop_judge.graders.abforge_benchmark import AbforgeBenchmarkGrader
 from judgeloop_judge.graders.abforge_task1 import AbforgeTask1Grader
 from judgeloop_judge.graders.abforge_task2 import AbforgeTask2Grader
 from judgeloop_judge.graders.base import Grader, GraderContext
@@ -24,6 +25,7 @@ from judgeloop_judge.graders.weighted import WeightedGrader
 
 GRADERS: dict[str, Callable[[Any, GraderContext], Grader]] = {
     "abforge_task1": AbforgeTask1Grader,
+    "abforge_task1_benchmark": AbforgeBenchmarkGrader,
     "abforge_task2": AbforgeTask2Grader,
     "coverage": CoverageGrader,
     "equivalence": EquivalenceGrader,

@@ -9,6 +9,7 @@ from judgeloop_common.errors import JudgeloopError
 from judgeloop_common.routing import WIN_RATE
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_store.records import Group, Sample, usage_from_proto
+from judgeloop_store.results import win_share
 from judgeloop_store.run.folder import Metrics, RunFolder
 from judgeloop_store.run.rollout_log import RolloutLog
 from judgeloop_trainer.collect.scoring import Scoring, group_request
@@ -92,4 +93,4 @@ class WinRate:
         for verdict in (trained, untrained):
             if verdict.status == pb.VERDICT_STATUS_FAILED:
                 raise JudgeloopError(verdict.reason)
-        return (1 + trained.score - untrained.score) / 2  # two empty answers both score 0, which is a tie
+        return win_share(trained.score, untrained.score)
