@@ -65,6 +65,12 @@ def test_a_recipe_saved_on_windows_reads_the_same(minimal, encoding):
         ("model: {name: a}", r"`data` is required"),
         (MINIMAL + "train: {}", "line 4: `train` is given twice"),
         (MINIMAL + "rolout: {}", "unknown key `rolout`. The nearest valid key is `rollout`"),
+        (MINIMAL + "rollout: {colour: red}", "unknown key `colour`. The valid keys are host, "),
+        (MINIMAL + "rollout: {n: 8}", "for `n`, set `train.group_size`"),
+        (MINIMAL + "num_generations: 8", "for `num_generations`, set `train.group_size`"),
+        (MINIMAL + "trainer: {total_epochs: 2}", "for `total_epochs`, set `train.epochs`"),
+        (MINIMAL + "actor_rollout_ref: {actor: {optim: {lr: 1}}}", "for `lr`, set `train.learning_rate`"),
+        (MINIMAL + "judge: {tasks: {t: {grader: math, temperature: 0}}}", "The valid keys are weight"),
         (MINIMAL + "rollout: {top_p: 2}", r"rollout\.top_p: .* not 2"),
         (MINIMAL + "rollout: {temperature: .nan}", r"rollout\.temperature"),
         (

@@ -1,6 +1,5 @@
 """What every section of a recipe has in common."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+from judgeloop_common.recipe.unknown_keys import advice_on
 
 ANY_PORT_VARIABLE = "_JUDGELOOP_ANY_PORT"
 """Set by a command for the services that it starts: a port that the recipe leaves out is any free one."""
@@ -125,11 +126,10 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_the_nearest_key(cls, data: Any) -> Any:
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0)
-                advice = f"The nearest valid key is `{nearest[0]}`." if nearest else "It takes none."
+                advice = advice_on(str(key), data[key], cls.__name__, list(cls.model_fields))
                 raise ValueError(f"unknown key `{key}`. {advice}")
         return data
 
