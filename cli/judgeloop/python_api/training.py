@@ -68,7 +68,7 @@ def train(
 
     Args:
         recipe: A recipe's file, which the other arguments change.
-        model: A Hub id, a folder, or the recipe's `model` section.
+        model: A Hub id, a folder, an earlier run to start from, or the recipe's `model` section.
         data: The training rows: a list of dictionaries, a `datasets.Dataset`, a DataFrame or a path.
             Or the recipe's `data` section, whose `train` and `val` may be any of those.
         val: The validation rows, in the same forms.
@@ -88,7 +88,7 @@ def train(
         staged = Path(temporary, INPUTS)
         staged.mkdir()
         settings = Settings(Path(recipe) if recipe else None, sections)
-        settings.set_model(_result_of(model) if isinstance(model, Run) else model)
+        settings.set_model(model.path if isinstance(model, Run) else model)
         settings.set_rows(data, val, staged)
         settings.set_reward(reward, reward_weights, staged)
         if not (recipe or "run_dir" in sections):
@@ -100,15 +100,6 @@ def train(
         file.write_text(dump_recipe(settings.load(run_dir / INPUTS)), encoding="utf-8")
         run_command(["run", str(file)], progress=progress)
     return Run.open(run_dir)
-
-
-def _result_of(run: Run) -> dict[str, Any]:
-    """Return the `model` section that starts from a run's trained weights."""
-    if run.weights is None:
-        raise InputError(f"{run.path} has no trained weights yet. Let that run finish first.")
-    if run.weights.name == layout.MODEL:
-        return {"name": run.weights}
-    return RunReader(run.path).model.model_dump(mode="json") | {"adapter": run.weights}
 
 
 def _run_name(recipe: Recipe, staged: Path) -> str:
