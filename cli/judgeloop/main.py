@@ -14,17 +14,21 @@ from judgeloop.check import command as check
 from judgeloop.compare import command as compare
 from judgeloop.evaluate import command as evaluate
 from judgeloop.infer import command as infer
+from judgeloop.init import command as init
 from judgeloop.launch import command as launch
 from judgeloop.prepare import command as prepare
 from judgeloop.run import command as run
+from judgeloop.sweep import command as sweep
 from judgeloop.tune import command as tune
 from judgeloop_common.errors import MESSAGE_PREFIX, JudgeloopError
 from judgeloop_common.logs import configure_logs
 
 _COMMANDS = (
+    init,
     run,
     serve,
     launch,
+    sweep,
     check,
     ask,
     audit,

@@ -40,8 +40,8 @@ def content_digest(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    with _opened(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def win_share(own: float, other: float) -> float:

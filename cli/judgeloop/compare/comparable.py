@@ -1,7 +1,7 @@
 """Whether runs' rewards measure the same thing: the same graders, on the same data."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -21,9 +21,33 @@ def refuse_unlike_runs(folders: Sequence[Path], step: int) -> None:
     """Raise unless the runs' rewards up to `step` can be ranked."""
     runs = [_RewardConditions(run, step) for run in map(RunReader, folders) if run.manifest.get("starts")]
     for first, second in combinations(runs, 2):
-        if differences := [*_grader_differences(first, second), *_data_differences(first, second)]:
-            listed = "".join(f"\n  {difference}" for difference in differences)
-            raise InputError(f"{first.folder} and {second.folder} cannot be ranked:{listed}\n{_ADVICE}")
+        differences = [*_grader_differences(first, second), *_training_differences(first, second)]
+        _refuse(first, second, [*differences, *_validation_differences(first, second)])
+
+
+def refuse_unlike_validations(steps: Mapping[Path, int], *, by_reward: bool) -> None:
+    """Raise unless each run's validation at its step can be ranked. Their training rows may differ."""
+    runs = [_RewardConditions(RunReader(folder), max(step, 1)) for folder, step in steps.items()]
+    for first, second in combinations(runs, 2):
+        differences = list(_validation_differences(first, second))
+        if first.settings.get("data_hash.val") != second.settings.get("data_hash.val") and not differences:
+            if not by_reward:
+                differences.append(
+                    "Their validation rows are other tokens, whose losses say nothing together."
+                )
+            elif first.rows_validated != second.rows_validated:
+                differences.append("They were validated on different data.")
+        if not by_reward and first.settings.get("algorithm.teacher") != second.settings.get(
+            "algorithm.teacher"
+        ):
+            differences.append("They have different teachers.")
+        _refuse(first, second, [*_grader_differences(first, second), *differences])
+
+
+def _refuse(first: "_RewardConditions", second: "_RewardConditions", differences: Sequence[str]) -> None:
+    if differences:
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise InputError(f"{first.folder} and {second.folder} cannot be ranked:{listed}\n{_ADVICE}")
 
 
 class _RewardConditions:
@@ -58,6 +82,11 @@ class _RewardConditions:
         logs = (RolloutLog.read(self._run.log_path("train", step)) for step in steps)
         return {group.id: _row_hash(group) for log in logs for group in log.groups.values()}
 
+    @cached_property
+    def rows_validated(self) -> set[int]:
+        """A hash of each row in the validation at `step`."""
+        return set(map(_row_hash, RolloutLog.read(self._run.log_path("val", self._step)).groups.values()))
+
 
 def _row_hash(group: Group) -> int:
     row = [group.prompt, group.reference, group.extra, [image.name for image in group.images]]
@@ -72,20 +101,21 @@ def _grader_differences(first: _RewardConditions, second: _RewardConditions) -> 
         yield f"They have different graders: of {', '.join(ours)}, and of {', '.join(theirs)}."
 
 
-def _data_differences(first: _RewardConditions, second: _RewardConditions) -> Iterator[str]:
+def _training_differences(first: _RewardConditions, second: _RewardConditions) -> Iterator[str]:
     """A data hash covers the tokens too, so runs of two models are told apart by the rows in their logs."""
-
-    def differs(key: str) -> bool:
-        return bool(first.settings.get(key) != second.settings.get(key))
-
-    same_tokens = first.tokenization == second.tokenization
-    if differs("data_hash.train"):
-        if same_tokens:
+    if first.settings.get("data_hash.train") != second.settings.get("data_hash.train"):
+        if first.tokenization == second.tokenization:
             yield "They were trained on different data."
         elif not _drew_the_same_rows(first, second):
             yield "Their logs do not show the same rows. Two models need the same data and train.seed."
+
+
+def _validation_differences(first: _RewardConditions, second: _RewardConditions) -> Iterator[str]:
+    def differs(key: str) -> bool:
+        return bool(first.settings.get(key) != second.settings.get(key))
+
     if first.settings.get("data_hash.val") and second.settings.get("data_hash.val"):
-        if same_tokens and differs("data_hash.val"):
+        if first.tokenization == second.tokenization and differs("data_hash.val"):
             yield "They were validated on different data."
         for key in filter(differs, _VALIDATION):
             yield f"Their {key} is {first.settings.get(key)} and {second.settings.get(key)}."

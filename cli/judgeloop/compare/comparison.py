@@ -12,6 +12,7 @@ from judgeloop.compare.comparable import refuse_unlike_runs
 from judgeloop.compare.statistics import bootstrap_interval, ema, final_slope
 from judgeloop_common.errors import InputError
 from judgeloop_store.results import Line, changed_settings, read_header, read_lines, sample_id
+from judgeloop_store.run import totals
 from judgeloop_store.run.reader import RunReader
 
 ALL_TASKS = "(all)"
@@ -170,6 +171,8 @@ def rank_runs(folders: Sequence[Path], step: int) -> list[RunResult]:
                 f"{folder} is a fork at step {reader.fork_step}, and has no reward of its own up to step "
                 f"{step}. Give a later --step that it has reached."
             )
+        if not by_step and reader.steps and not totals.is_judged(reader.steps[0]):
+            raise InputError(f"{folder} was trained without a reward. Rank it with --by validation.")
         if not by_step:
             raise InputError(f"{folder} has no steps in a metrics.jsonl. Give the folders of runs.")
         rewards = [reward for number, reward in by_step.items() if number <= step]

@@ -1,0 +1,1 @@
+../../../../../recipes/abforge/after-sft.yaml

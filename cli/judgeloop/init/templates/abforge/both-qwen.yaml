@@ -1,0 +1,1 @@
+../../../../../recipes/abforge/both-qwen.yaml

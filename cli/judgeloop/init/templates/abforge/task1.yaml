@@ -1,0 +1,1 @@
+../../../../../recipes/abforge/task1.yaml

@@ -1,0 +1,1 @@
+../../../../../recipes/abforge/task2.yaml

@@ -1,0 +1,1 @@
+../../../../../recipes/agents/order-desk.yaml

@@ -1,0 +1,1 @@
+"""`judgeloop sweep`: a run for each combination of some settings, and then their ranking."""
