@@ -86,7 +86,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc g++ libc
     && rm -r /var/lib/apt/lists
 COPY pyproject.toml constraints-gpu.txt /opt/judgeloop/
 RUN uv pip install -r /opt/judgeloop/pyproject.toml -c /opt/judgeloop/constraints-gpu.txt \
-    --extra vllm --extra quantize --extra agents --extra azure --extra tracking
+    --extra vllm --extra linear-attention --extra quantize --extra agents --extra azure --extra tracking
 ARG PACKAGES=""
 COPY --from=wheel /out /
 RUN uv pip install /opt/judgeloop/*.whl $PACKAGES

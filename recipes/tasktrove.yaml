@@ -1,4 +1,4 @@
-# TaskTrove: all weights of a 30B mixture of experts, on terminal tasks. 32 GPUs: 16 learn, and 16 generate.
+# TaskTrove: all weights of a 30B mixture of experts, on terminal tasks. 32 GPUs of 80 GB, of which 16 learn.
 # Run only with a tiny Qwen3-MoE on one machine's CPU: two ranks, two replicas, and toy tasks in bubblewrap.
 #
 #   judgeloop launch slurm recipes/tasktrove.yaml    # with Harbor tasks in data/tasktrove

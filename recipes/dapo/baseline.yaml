@@ -1,4 +1,4 @@
-# The baseline of a comparison of DAPO's parts: plain GRPO on mathematics with long reasoning. Two GPUs.
+# The baseline of a comparison of DAPO's parts: plain GRPO on mathematics with long reasoning. Two GPUs of 80 GB.
 # Not run. Bring rows with a prompt and a reference, such as parquet in verl's schema.
 #
 #   judgeloop check recipes/dapo/*.yaml
