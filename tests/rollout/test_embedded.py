@@ -40,7 +40,7 @@ async def generate(engine, prompt, adapter=None, samples=5):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "gemma2", "lfm2"]
+    "architecture", ["llama", "qwen2", "qwen3", "qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen2_moe"]
 )
 async def test_groups_with_different_adapters_in_one_batch_match_transformers(architecture, tmp_path, caplog):
     model = save_tiny_model(tmp_path / "model", architecture)
@@ -49,7 +49,7 @@ async def test_groups_with_different_adapters_in_one_batch_match_transformers(ar
     async with running(model) as engine:
         await engine.load("a", adapter)
         results = await asyncio.gather(*(generate(engine, *group) for group in groups))
-    assert ("cannot share" in caplog.text) == (architecture in ("mistral", "gemma2", "lfm2"))
+    assert ("cannot share" in caplog.text) == (architecture == "qwen2_moe")
     for (prompt, name), samples in zip(groups, results, strict=True):
         reference = load_reference(model, adapter if name else None)
         expected = reference_logprobs(reference, prompt, [sample.token_ids for sample in samples])

@@ -102,8 +102,10 @@ def folders(parent, *names):
         ("qwen3", "model.tuning=full algorithm.kl_coef=0.1 train.activation_checkpointing=true"),
         ("qwen3_moe", "model.tuning=lora train.activation_checkpointing=true"),
         ("qwen3_moe", "model.tuning=full"),
-        ("mistral", "model.tuning=lora"),  # shares no prompt, so ranks differ in their number of passes
-        ("mistral", "model.tuning=full rollout.top_p=0.9 algorithm.entropy_coef=0.01"),
+        ("qwen2_moe", "model.tuning=lora"),  # shares no prompt, so ranks differ in their number of passes
+        ("qwen2_moe", "model.tuning=full rollout.top_p=0.9 algorithm.entropy_coef=0.01"),
+        ("qwen3_5_text", "model.tuning=full"),
+        ("qwen3_moe", "model.lora.target_modules=[q_proj,experts]"),
         ("llama", "model.quantization=nf4"),
     ],
 )

@@ -29,12 +29,65 @@ _SHAPE = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_WINDOW = {"sliding_window": 8}
+_SOME_WINDOWS = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+_QWEN_WINDOWS = _SOME_WINDOWS | {"use_sliding_window": True}
+_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"], "head_dim": 16}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 32}
 _EXTRAS = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
-    "mistral": {"sliding_window": 8},
-    "gemma2": {"sliding_window": 8, "final_logit_softcapping": 3.0},
+    "qwen3_moe": _EXPERTS,
     "granite": {"logits_scaling": 4.0},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "head_dim": 16},
+    **dict.fromkeys(("mistral", "ministral3", "phi3", "starcoder2"), _WINDOW),
+    **dict.fromkeys(("cohere2", "exaone4", "gemma3_text", "ministral", "olmo3"), _SOME_WINDOWS),
+    "smollm3": _QWEN_WINDOWS,
+    "mixtral": _WINDOW | {"num_local_experts": 4},
+    "qwen2_moe": _QWEN_WINDOWS | _EXPERTS | _SHARED_EXPERT,  # its window is only in its mask
+    "gemma2": _WINDOW | {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 0.5},
+    "gemma4_text": {
+        "sliding_window": 8,
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _SOME_WINDOWS["layer_types"],
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gpt_oss": _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS | _EXPERTS | {"num_dense_layers": 1},
+    "qwen3_5_text": _LINEAR_ATTENTION,
+    **dict.fromkeys(("qwen3_5_moe_text", "qwen3_next"), _LINEAR_ATTENTION | _EXPERTS | _SHARED_EXPERT),
+    "llama4_text": {"attention_chunk_size": 8, "num_local_experts": 4, "intermediate_size_mlp": 128},
+    "nemotron_h": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "full_attention", "moe"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+}
+_TEXT_DECODERS = {"gemma3": "gemma3_text", "mistral3": "mistral", "llama4": "llama4_text"}
+"""Of the vision models that train on text alone."""
+_UNUSED_ENCODER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
 }
 
 
@@ -56,11 +109,19 @@ def tiny_tokenizer(image_tokens=(), chat_template=CHAT_TEMPLATE):
 def save_tiny_model(folder, architecture="llama", **changes):
     """Write a causal model and its tokenizer to `folder`, and return the folder."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(architecture, **(_SHAPE | _EXTRAS.get(architecture, {}) | changes))
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    decoder, auto = _TEXT_DECODERS.get(architecture, architecture), AutoModelForCausalLM
+    settings = _SHAPE | _EXTRAS.get(decoder, {}) | changes
+    if decoder != architecture:
+        settings = {"text_config": settings | {"model_type": decoder}, "vision_config": dict(_UNUSED_ENCODER)}
+        auto = AutoModelForImageTextToText
+    model = auto.from_config(AutoConfig.for_model(architecture, **settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a state that lasts, so that losing it shows
+            torch.nn.init.constant_(parameter, -4)
+    model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
 

@@ -22,34 +22,39 @@ class Kernel:
     def __init__(self):
         self.calls, self.aligned, self.error = 0, True, None
 
-    def attend(self, query, key, value, query_bounds, key_bounds, longest_query, longest_key, causal, scale):
+    def attend(self, query, key, value, *lengths, scale, window_size_left, window_size_right, **_):
+        query_bounds, key_bounds, longest_query, longest_key = lengths
         assert query_bounds.dtype == key_bounds.dtype == torch.int32
         assert (query_bounds.diff().max(), key_bounds.diff().max()) == (longest_query, longest_key)
-        assert causal and all(states.stride(-1) == 1 for states in (query, key, value))
+        assert window_size_right == 0 and all(states.stride(-1) == 1 for states in (query, key, value))
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         keys, values = (each.split(key_bounds.diff().tolist()) for each in (key, value))
         for q, k, v in zip(query.split(query_bounds.diff().tolist()), keys, values, strict=True):
             visible = torch.ones(len(q), len(k), dtype=torch.bool).tril((len(k) - len(q)) * self.aligned)
+            if window_size_left >= 0:
+                visible = visible.triu(len(k) - len(q) - window_size_left)
             scores = torch.einsum("qhd,khd->hqk", q, k) * scale
             yield q, k, v, scores.masked_fill(~visible, -torch.inf).softmax(-1)
 
-    def forward(self, query, key, value, *lengths_and_mask, scale, **_):
+    def forward(self, query, key, value, *lengths_and_mask, **options):
         if self.error:
             raise self.error
         self.calls += 1
-        *lengths, _dropout, causal = lengths_and_mask[:6]
-        sequences = self.attend(query, key, value, *lengths, causal, scale)
+        lengths = lengths_and_mask[:4]
+        sequences = self.attend(query, key, value, *lengths, **options)
         output = torch.cat([torch.einsum("hqk,khd->qhd", weights, v) for _, _, v, weights in sequences])
         return output, *(torch.zeros(1) for _ in range(4))
 
-    def backward(self, grad_output, query, key, value, _output, _sums, *lengths_and_mask, scale, **_):
-        *lengths, _dropout, causal = lengths_and_mask[:6]
-        sequences, parts = self.attend(query, key, value, *lengths, causal, scale), []
+    def backward(self, grad_output, query, key, value, _output, _sums, *lengths_and_mask, **options):
+        lengths = lengths_and_mask[:4]
+        sequences, parts = self.attend(query, key, value, *lengths, **options), []
         for (q, k, v, weights), own in zip(
             sequences, grad_output.split(lengths[0].diff().tolist()), strict=True
         ):
             grad_scores = torch.einsum("qhd,khd->hqk", own, v)
-            grad_scores = weights * (grad_scores - (grad_scores * weights).sum(-1, keepdim=True)) * scale
+            grad_scores = (
+                weights * (grad_scores - (grad_scores * weights).sum(-1, keepdim=True)) * options["scale"]
+            )
             products = (
                 ("hqk,khd->qhd", grad_scores, k),
                 ("hqk,qhd->khd", grad_scores, q),
@@ -76,9 +81,11 @@ def groups_and_episodes():
 
 
 @on_cpu
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_one_call_a_layer_gives_the_gradient_of_a_call_a_segment(kernel, checkpointing, tmp_path):
-    learner = make_learner(save_tiny_model(tmp_path, "qwen3"), activation_checkpointing=checkpointing)
+@pytest.mark.parametrize(("architecture", "checkpointing"), [("gemma3_text", False), ("qwen3", True)])
+def test_one_call_a_layer_gives_the_gradient_of_a_call_a_segment(
+    kernel, architecture, checkpointing, tmp_path
+):
+    learner = make_learner(save_tiny_model(tmp_path, architecture), activation_checkpointing=checkpointing)
     lone = make_groups()[0]
     rounds = [groups_and_episodes(), [PromptGroup(lone.prompt, lone.completions[:1])]]
     expected = gradients(learner, rounds)

@@ -98,17 +98,14 @@ def test_shared_prompt_gradients_equal_the_reference(architecture, checkpointing
         assert relative_error(gradients(learner, rounds), expected) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("architecture", "obstacle"), [("mistral", "window"), ("gemma2", "sliding_attention"), ("lfm2", "conv")]
-)
-def test_an_architecture_that_cannot_share_falls_back_and_says_why(architecture, obstacle, tmp_path):
-    learner, groups = make_learner(save_tiny_model(tmp_path / "model", architecture)), make_groups()
-    assert obstacle in learner.why_prompts_cannot_be_shared()
+def test_an_architecture_that_cannot_share_falls_back_and_says_why(tmp_path):
+    learner, groups = make_learner(save_tiny_model(tmp_path / "model", "qwen2_moe")), make_groups()
+    assert "sliding_attention" in learner.why_prompts_cannot_be_shared()
     expected = reference_backward(reference_for(learner, tmp_path), groups)
     assert relative_error(gradients(learner, [groups]), expected) < 1e-4
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen2_moe"])
 def test_each_turn_is_trained_in_the_context_in_which_it_was_sampled(architecture, tmp_path):
     learner, rng = make_learner(save_tiny_model(tmp_path / "model", architecture)), np.random.default_rng(2)
     prompt = rng.integers(3, VOCAB_SIZE, 12, dtype=np.int32)

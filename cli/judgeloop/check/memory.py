@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from judgeloop.check.report import size
-from judgeloop_common.model.activations import CPU_ACTIVATION_BYTES, ROUND_TOKENS, Activations, logit_bytes
+from judgeloop_common.model.activations import (
+    CPU_ACTIVATION_BYTES,
+    ROUND_TOKENS,
+    Activations,
+    logit_bytes,
+    working_weight_bytes,
+)
 from judgeloop_common.recipe import Recipe
 
 _GIB = 2**30
@@ -89,6 +95,8 @@ def estimate(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> MemoryEs
         in_a_pass = fastest if train.micro_batch_tokens else max(least, min(fastest, CPU_ACTIVATION_BYTES))
         learner_main += train.ranks_per_node * (fixed + in_a_pass)
         rollout_main += served + cache
+    if recipe.algorithm.is_supervised:
+        served = cache = rollout_main = 0
     figures = (fixed + fastest, fixed + least, served / parts, cache / parts, learner_main, rollout_main)
     return MemoryEstimate(*map(round, figures))
 
@@ -96,11 +104,14 @@ def estimate(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> MemoryEs
 def describe_gpu_memory(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> str:
     needs, ranks, rollout = estimate(recipe, shape, longest_prompt), recipe.train.ranks, recipe.rollout
     parts = rollout.vllm.tensor_parts if rollout.engine == "vllm" else 1
-    least = size(needs.learner_gpu_least)
+    text = f"about {size(needs.learner_gpu)} for {f'each of {ranks} ranks' if ranks > 1 else 'the learner'}"
+    if size(needs.learner_gpu_least) != size(needs.learner_gpu):
+        text += f", or down to {size(needs.learner_gpu_least)} in slower passes"
+    if recipe.algorithm.is_supervised:
+        return text
+    engine = f"each of {parts} rollout GPUs" if parts > 1 else "rollout"
     return (
-        f"about {size(needs.learner_gpu)} for {f'each of {ranks} ranks' if ranks > 1 else 'the learner'}"
-        + (f", or down to {least} in slower passes; " if least != size(needs.learner_gpu) else "; ")
-        + f"for {f'each of {parts} rollout GPUs' if parts > 1 else 'rollout'} {size(needs.rollout_gpu)}, "
+        f"{text}; for {engine} {size(needs.rollout_gpu)}, "
         f"and up to {size(needs.rollout_cache)} of cache for {rollout.batch_size} samples"
     )
 
@@ -108,9 +119,8 @@ def describe_gpu_memory(recipe: Recipe, shape: ModelShape, longest_prompt: int) 
 def describe_main_memory(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> str:
     needs = estimate(recipe, shape, longest_prompt)
     nodes = f"each of the learner's {recipe.train.nodes} nodes" if recipe.train.nodes > 1 else "the trainer"
-    return (
-        f"about {size(needs.learner_main)} for {nodes}, and {size(needs.rollout_main)} for a rollout replica"
-    )
+    rollout = f", and {size(needs.rollout_main)} for a rollout replica" if needs.rollout_main else ""
+    return f"about {size(needs.learner_main)} for {nodes}{rollout}"
 
 
 def _dtype_bytes(recipe: Recipe) -> int:
@@ -118,14 +128,13 @@ def _dtype_bytes(recipe: Recipe) -> int:
 
 
 def _learner_weights(recipe: Recipe, shape: ModelShape) -> float:
-    """Count one rank's bytes. Each of several also gathers the embeddings and two layers, with gradients."""
+    """Count one rank's bytes of weights, gradients and moments."""
     width, ranks, full = _dtype_bytes(recipe), recipe.train.ranks, recipe.model.tuning == "full"
     frozen = shape.parameters - shape.in_4_bits - (shape.trained if full else 0)
     per_trained = _HELD_BYTES[recipe.train.optimizer] + (4 if recipe.algorithm.kl_coef else 0)
-    embeddings = 2 * shape.get("vocab_size") * shape.get("hidden_size")
-    gathered = embeddings + 2 * shape.parameters / shape.get("num_hidden_layers") if ranks > 1 else 0
+    working = working_weight_bytes(shape.config, shape.parameters, width, full=full, ranks=ranks)
     shards = (width * frozen + per_trained * shape.trained) / ranks
-    return shards + gathered * (2 * width + 4 if full else width) + _4_BIT_BYTES * shape.in_4_bits
+    return shards + working + _4_BIT_BYTES * shape.in_4_bits
 
 
 def _learner_main(recipe: Recipe, shape: ModelShape) -> float:
@@ -140,6 +149,8 @@ def _learner_main(recipe: Recipe, shape: ModelShape) -> float:
 
 def _longest_answer(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> int:
     """Count the most tokens that follow a prompt. In an episode they are all turns and observations."""
+    if recipe.algorithm.is_supervised:  # the longest prompt is then the longest whole row
+        return 0
     context = shape.get("max_position_embeddings", 2**31)
     episodes = [min(each.max_tokens, context) - longest_prompt for each in recipe.environments.values()]
     return max([recipe.rollout.max_new_tokens, *episodes])

@@ -46,6 +46,18 @@ class Activations:
         return self.layers * self.inside_layer
 
 
+def working_weight_bytes(config: Any, parameters: int, dtype_bytes: int, *, full: bool, ranks: int) -> float:
+    """Return the bytes of the copies of weights that exist only during a pass.
+
+    Each of several ranks gathers the embeddings and two layers, with their gradients under full tuning. A
+    single rank that trains all weights casts them to 16 bits.
+    """
+    if ranks == 1:
+        return 2 * parameters if full and dtype_bytes == 2 else 0
+    gathered = 2 * config.vocab_size * config.hidden_size + 2 * parameters / config.num_hidden_layers
+    return float(gathered * (2 * dtype_bytes + 4 if full else dtype_bytes))
+
+
 def logit_bytes(device_type: str) -> int:
     """Return the bytes that a chunk of logits takes, with all that is computed from it."""
     return _BYTES_PER_LOGIT * LOGITS_PER_CHUNK.get(device_type, LOGITS_PER_CHUNK["other"])

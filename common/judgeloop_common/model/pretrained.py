@@ -14,6 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, require_extra, summarize
 from judgeloop_common.model.cpu_linear import speed_up_on_cpu
+from judgeloop_common.model.experts import EXPERTS
+from judgeloop_common.model.recurrence import RECURRENT_ARCHITECTURES
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,17 @@ VISION_PROCESSORS = {
 }
 """Maps each architecture that can be shown images to its processor. In all of them an image's tokens attend
 as text does. Sharing a prompt relies on that, which is not so in Gemma 3, PaliGemma or Llama 3.2 Vision."""
+
+_TEXT_OF_VISION_MODELS = {"mistral3"}
+"""These train on text alone, and transformers has no causal class for them."""
+_MAMBA_ARCHITECTURES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+"""Their fused kernel reads the weight of `out_proj` itself, so PEFT refuses an adapter there."""
+WINDOWED_ARCHITECTURES = {
+    *("cohere2", "exaone4", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "ministral", "ministral3"),
+    *("mistral", "mixtral", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+}
+"""The text decoders that tell their attention function of a window, capped scores and sinks. Others may have
+them only in a mask or in their own function, where sharing a prompt would lose them."""
 
 
 @contextmanager
@@ -71,7 +84,7 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def model_class(config: Any) -> Any:
     """Return the Auto class that builds all of the model, with the names that its checkpoint and vLLM use."""
-    if config.model_type in VISION_PROCESSORS:
+    if config.model_type in {*VISION_PROCESSORS, *_TEXT_OF_VISION_MODELS}:
         return transformers.AutoModelForImageTextToText
     writes_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     if hasattr(config, "vision_config") and not writes_text:
@@ -88,7 +101,8 @@ def load_causal_lm(
     """Load a text or vision model with frozen weights, in evaluation mode.
 
     `quantization` applies to the text decoder's linear layers. Embeddings, the output layer, the image
-    encoder and fused experts stay in `dtype`. A checkpoint that is already quantised is loaded as it is.
+    encoder and fused experts stay in `dtype`. A checkpoint that is already quantised is loaded as it is,
+    except that MXFP4 is unpacked.
     """
     torch_device = pick_device(device)
     options: dict[str, Any] = {
@@ -102,11 +116,16 @@ def load_causal_lm(
         raise InputError(f"model.quantization: {name} is already quantised, as {stored}. Remove the key.")
     if "nf4" in (quantization, stored):
         require_extra("quantize", "bitsandbytes", f"Holding {name} in 4 bits")
+    if stored == "mxfp4":  # its kernels have no backward pass
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     try:
         with loading(name):
             if quantization and not stored:
                 options["quantization_config"] = _nf4_config(config, **options)
-            model = model_class(config).from_pretrained(name, device_map=torch_device, **options)
+            # Kernels from the Hub would replace whole layers, with ones that are chosen for inference.
+            model = model_class(config).from_pretrained(
+                name, device_map=torch_device, use_kernels=False, **options
+            )
     except ImportError as error:
         raise InputError(f"The model {name} needs a package that is missing: {summarize(error)}") from None
     for layer in model.modules():
@@ -144,7 +163,12 @@ def _nf4_config(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any
 
 def language_model(model: Any) -> Any:
     """Return the text decoder: embeddings, layers and final norm, without output layer or image encoder."""
-    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+    return without_head(model) if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def without_head(model: Any) -> Any:
+    """Return all of the model but its output layer. Llama 4 gives a wrong name for that part."""
+    return model.model if model.base_model is model else model.base_model
 
 
 def use_attention(model: Any, name: str) -> None:
@@ -158,15 +182,22 @@ def context_length(config: Any) -> int:
 
 
 def why_prompts_cannot_be_shared(model: Any) -> str | None:
-    """Return why a group's samples cannot share their prompt's keys and values, or None if they can.
+    """Return why a group's samples cannot share the work on their prompt, or None if they can.
 
-    Sharing replaces the attention function, so it is exact only where that function is plain causal attention
-    and nothing else mixes tokens.
+    Sharing replaces each function that mixes tokens, so it is exact only where all of those are known.
     """
     config, parts = model.config.get_text_config(), (model, language_model(model))
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-    if kinds:
+    tells_of_windows = config.model_type in WINDOWED_ARCHITECTURES
+    is_recurrent = config.model_type in RECURRENT_ARCHITECTURES
+    known = {"full_attention"}
+    known |= {"sliding_attention"} if tells_of_windows else set()
+    known |= {"conv", "linear_attention"} if is_recurrent else set()
+    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return "its attention is not causal"
+    if tells_of_windows or is_recurrent:
+        return None
     if getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None):
         return "its attention has a window"
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "alibi", None):
@@ -189,14 +220,16 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 
 def lora_layers(model: Any, target_modules: list[str] | None) -> dict[str, Any]:
-    """Return the layers that a new adapter covers, by full name. Without `target_modules` it covers all."""
+    """Return the linear layers that a new adapter covers, by full name. By default it covers all."""
     layers, kind = linear_layers(model), "linear"
     if any(parameter.ndim == 3 and ".experts." in name for name, parameter in model.named_parameters()):
-        # PEFT takes the name of a dense MLP's layer to mean the fused experts too, which no engine serves.
-        layers = {name: layer for name, layer in layers.items() if "attn." in name or "attention." in name}
+        # PEFT takes the name of a dense MLP's layer to mean the fused experts too, at another rank.
+        layers = {name: layer for name, layer in layers.items() if _is_in_attention(model, name)}
         kind = "attention"
+    elif model.config.model_type in _MAMBA_ARCHITECTURES:
+        layers = {name: layer for name, layer in layers.items() if not name.endswith(".out_proj")}
     short_names = {name: name.rpartition(".")[2] for name in layers}
-    if unknown := set(target_modules or ()) - set(short_names.values()):
+    if unknown := set(target_modules or ()) - {*short_names.values(), EXPERTS}:
         raise InputError(
             f"model.lora.target_modules: the model has no {kind} layer `{min(unknown)}`. "
             f"An adapter can go on: {', '.join(sorted(set(short_names.values())))}."
@@ -206,13 +239,18 @@ def lora_layers(model: Any, target_modules: list[str] | None) -> dict[str, Any]:
     return {name: layer for name, layer in layers.items() if short_names[name] in target_modules}
 
 
+def _is_in_attention(model: Any, layer: str) -> bool:
+    owner = model.get_submodule(layer.rpartition(".")[0])
+    return "attn." in layer or "attention." in layer or type(owner).__name__.endswith("Attention")
+
+
 def lora_targets(model: Any, layers: Iterable[str]) -> list[str] | str:
     """Return `layers` as PEFT's `target_modules`.
 
     These are short names, or for a vision model a pattern, since its image encoder has those names too.
     """
     short_names = sorted({name.rpartition(".")[2] for name in layers})
-    if model.config.get_text_config() is model.config:
+    if model.config.get_text_config() is model.config or not short_names:
         return short_names
     decoder = next(name for name, module in model.named_modules() if module is language_model(model))
     return rf"{re.escape(decoder)}\..*\.({'|'.join(short_names)})"

@@ -15,7 +15,8 @@ class TrainConfig(Section):
     epochs: PositiveInt | None = None
     """How many passes over the data to make, instead of `steps`. With neither, one."""
     prompts_per_step: PositiveInt = 8
-    """Groups in a step. Rows that do not fill an epoch's last step are left out of that epoch."""
+    """Groups in a step, or rows under `preset: sft`. Rows that do not fill an epoch's last step are left out
+    of that epoch."""
     group_size: int = Field(8, ge=2)
     """Samples for each prompt."""
     max_staleness: NonNegativeInt = 4

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.model.pretrained import pick_device
 
 T = TypeVar("T")
 
@@ -21,7 +21,8 @@ T = TypeVar("T")
 def join(device_name: str, store: str, collective_seconds: float) -> None:
     """Form the process group with the other ranks that torchrun has started."""
     backend = "cpu:gloo"
-    if pick_device(device_name).type == "cuda":
+    # No tensor is made before `set_device`, or every rank would take memory on the first GPU.
+    if device_name.partition(":")[0] in ("auto", "cuda") and torch.cuda.is_available():
         wanted, found = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
         if wanted > found:
             raise InputError(f"train.ranks_per_node is {wanted}, but this node shows {found} GPUs.")
@@ -50,6 +51,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def mesh(device: torch.device) -> DeviceMesh:
+    """Return all ranks as the one dimension over which weights are sharded."""
+    return DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+
+
 def is_first() -> bool:
     """Return whether this is rank 0."""
     return world_size() == 1 or dist.get_rank() == 0
@@ -74,14 +80,6 @@ def all_gather_object(value: T) -> list[T]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
-
-
-def dummy_passes(own: int) -> int:
-    """Return how many forward passes this rank must add to its `own`.
-
-    FSDP hangs unless all ranks make equally many.
-    """
-    return max(all_gather_object(own)) - own
 
 
 def local_shard(tensor: Tensor) -> Tensor:

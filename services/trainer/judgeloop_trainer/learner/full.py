@@ -1,11 +1,14 @@
 """Full fine-tuning trains every weight of the language model, and writes it as a Hugging Face folder."""
 
+import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from judgeloop_common.model.experts import fused_experts
 from judgeloop_common.model.pretrained import language_parameters
 from judgeloop_store.run.layout import WEIGHT_SHARDS
 from judgeloop_trainer.learner import distributed
@@ -26,6 +29,9 @@ class FullTuning:
         self._float32 = float32_names(model)
         for parameter in language_parameters(model):
             parameter.requires_grad_()
+        if dtype != torch.float32 and distributed.world_size() == 1:  # with more ranks, FSDP casts them
+            for experts in fused_experts(model).values():
+                experts.forward = partial(_forward_in, dtype, experts)
 
     def write(self, folder: Path) -> None:
         """Write a model that an engine can load, in the dtype that the policy computes in."""
@@ -43,3 +49,11 @@ class FullTuning:
     def _trained(self) -> dict[str, Tensor]:
         """Return the trained weights by name, in their own shapes and memory."""
         return {name: each.detach() for name, each in self._model.named_parameters() if each.requires_grad}
+
+
+def _forward_in(dtype: torch.dtype, experts: Any, *inputs: Tensor) -> Tensor:
+    """Run fused experts on their weights cast to `dtype`, since their grouped product ignores autocast."""
+    cast = copy.copy(experts)
+    cast._parameters = {name: weight.to(dtype) for name, weight in experts.named_parameters(recurse=False)}
+    output: Tensor = type(experts).forward(cast, *inputs)
+    return output

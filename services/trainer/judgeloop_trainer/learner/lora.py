@@ -1,15 +1,25 @@
 """Puts a LoRA adapter on the learner's model, and reads and writes it as PEFT's files."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
 import safetensors.torch
 import torch
+from peft.tuners.lora import ParamWrapper
 from transformers.pytorch_utils import Conv1D
 
 from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.model.experts import (
+    EXPERTS,
+    PROJECTIONS,
+    adapted_experts,
+    factors,
+    fused_experts,
+    targeted_experts,
+)
 from judgeloop_common.model.peft_files import CONFIG_FILE, WEIGHTS_FILE, Adapter
 from judgeloop_common.model.pretrained import lora_layers, lora_targets
 from judgeloop_trainer.learner import distributed
@@ -22,13 +32,14 @@ class LoraTuning:
     def __init__(self, model: Any, settings: PolicySettings) -> None:
         config = _read_config(settings.adapter) if settings.adapter else _new_config(model, settings)
         config.base_model_name_or_path = settings.model
+        experts = fused_experts(model)
         torch.manual_seed(settings.seed)
         try:
             self._peft = peft.get_peft_model(model, config).eval()  # dropout would bias the ratio
         except ValueError as error:
             raise InputError(f"Cannot put the adapter on {settings.model}: {summarize(error)}") from None
         if getattr(self._peft.peft_config["default"], "target_parameters", None):
-            raise InputError("model.adapter: the engines cannot serve an adapter on fused experts.")
+            _take_over_experts(model, experts)
         for module in model.modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.cast_input_dtype_enabled = False  # autocast would only cast it back
@@ -75,13 +86,45 @@ class LoraTuning:
         return {stored: self._model.get_parameter(own) for stored, own in self._names.items()}
 
 
+def _take_over_experts(model: Any, experts: dict[str, Any]) -> None:
+    """Have PEFT's wrappers of the experts only hold the adapter, which `adapted_experts` then applies."""
+    wrapped = {
+        name: each.parameter_name for name, each in model.named_modules() if isinstance(each, ParamWrapper)
+    }
+    if wrapped != {
+        name + suffix: projection for name in experts for projection, suffix in PROJECTIONS.items()
+    }:
+        raise InputError(
+            "model.adapter: the engines serve `target_parameters` only on all experts' "
+            f"{' and '.join(PROJECTIONS)}."
+        )
+    for name, module in experts.items():
+        wrappers = [model.get_submodule(name + suffix) for suffix in PROJECTIONS.values()]
+        model.get_submodule(name).forward = partial(_run_experts, module, wrappers)
+
+
+def _run_experts(experts: Any, wrappers: list[Any], *inputs: torch.Tensor) -> torch.Tensor:
+    adapter = [
+        factors(
+            each.lora_A.default.weight,
+            each.lora_B.default.weight,
+            experts.num_experts,
+            each.scaling["default"],
+        )
+        for each in wrappers
+    ]
+    return adapted_experts(experts, adapter, *inputs)
+
+
 def _new_config(model: Any, settings: PolicySettings) -> peft.LoraConfig:
     layers = lora_layers(model, settings.target_modules)
+    on_experts = targeted_experts(model, settings.target_modules)
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,  # type: ignore[arg-type]
         target_modules=lora_targets(model, layers),
+        target_parameters=[f"{EXPERTS}.{name}" for name in PROJECTIONS] if on_experts else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
     )
 

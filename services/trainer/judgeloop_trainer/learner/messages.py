@@ -13,7 +13,7 @@ class PolicySettings:
     """Which model the learner loads, how it is tuned, and the distribution that it was sampled from."""
 
     model: str
-    tuning: Literal["lora", "full"] = "lora"
+    tuning: Literal["lora", "full", "frozen"] = "lora"
     rank: int = 16
     alpha: float = 32
     target_modules: list[str] | None = None

@@ -46,6 +46,10 @@ class PackedRow:
     completions: list[Completion]
     images: list[Mapping[int, Image]]
     """For each sequence, its images by placeholder id."""
+    checkpointing: bool = False
+    """Whether its activations are computed again in the backward pass, and not kept."""
+    dummy_passes: int = 0
+    """If each sequence takes a pass of its own, how many more passes another rank makes for its row."""
 
 
 def row_indices(layout: Layout, path: SegmentPath) -> NDArray[np.int64]:

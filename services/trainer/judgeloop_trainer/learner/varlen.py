@@ -1,8 +1,9 @@
 """Attends over a whole packed row in one call of FlashAttention's variable-length kernel (CUDA, 16 bits)."""
 
-import inspect
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,42 +11,59 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from judgeloop_common.errors import summarize
+from judgeloop_common.model.attention import AttentionOptions
 from judgeloop_trainer.algorithm.batch import Completion, PromptGroup
 from judgeloop_trainer.learner.attention import Attend, segmented_sdpa
-from judgeloop_trainer.learner.packing import Layout, PackedRow, pack, path_length, row_indices
+from judgeloop_trainer.learner.packing import Layout, PackedRow, pack, row_indices
 
-_CAUSAL = (-1, 0)
-"""This window makes attention causal. With fewer queries than keys, the kernel lines up the last of each."""
 _TOLERANCE = 0.05
+_TRIAL_WINDOW = 7
 
 
 def varlen_attention(layout: Layout, device: torch.device) -> Attend:
     """Return attention for a row with this layout that calls the kernel once. `Attend` has the shapes.
 
-    To the kernel each segment is a sequence, whose keys are those of its prefix and then its own.
+    To the kernel each segment is a sequence, whose keys are those that it sees of its prefix and then its
+    own. With fewer queries than keys, it lines up the last of each. It has neither capped scores nor sinks.
     """
-    paths = [[*prefix, (segment, length)] for segment, (length, prefix) in enumerate(layout)]
-    key_indices = torch.from_numpy(row_indices(layout, [part for path in paths for part in path])).to(device)
-    query_lengths = [length for length, _ in layout]
-    key_lengths = [path_length(path) for path in paths]
-    cu_seqlens_q, cu_seqlens_k = (  # (segments + 1,)
-        torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
-        for lengths in (query_lengths, key_lengths)
-    )
-    max_q, max_k = max(query_lengths), max(key_lengths)
-    kernel: Callable[..., Tensor] = partial(varlen_attn, window_size=_CAUSAL)  # type: ignore[assignment]
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
-        kernel = partial(kernel, enable_gqa=True)
+    lengths = [length for length, _ in layout]
+    query_bounds = _bounds(lengths, device)
     shares_prefixes = any(prefix for _, prefix in layout)
+    without_kernel = segmented_sdpa(layout, device)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    @cache
+    def keys_under(window: int | None) -> tuple[Tensor, Tensor, int]:
+        """Return the indices in the row of all segments' keys, their bounds, and the most that one has."""
+        seen = []
+        for segment, (length, prefix) in enumerate(layout):
+            indices = row_indices(layout, [*prefix, (segment, length)])
+            seen.append(indices[-(length + window - 1) :] if window else indices)
+        counts = [len(indices) for indices in seen]
+        return torch.from_numpy(np.concatenate(seen)).to(device), _bounds(counts, device), max(counts)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if not options.plain_softmax:
+            return without_kernel(query, key, value, options)
+        key_indices, key_bounds, most_keys = keys_under(options.window)
         # The kernel takes (tokens, heads, head size).
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
         if shares_prefixes:
             key, value = key.index_select(0, key_indices), value.index_select(0, key_indices)
-        return kernel(query, key, value, cu_seqlens_q, cu_seqlens_k, max_q, max_k, scale=scale)[None]
+        earlier_tokens = options.window - 1 if options.window else -1  # -1 is all of them
+        output = varlen_attn(
+            *(query, key, value, query_bounds, key_bounds, max(lengths), most_keys),
+            scale=options.scale,
+            window_size=(earlier_tokens, 0),
+            enable_gqa=True,
+        )
+        return cast(Tensor, output)[None]
 
     return attend
+
+
+def _bounds(lengths: list[int], device: torch.device) -> Tensor:
+    """Return where each sequence starts and where the last one ends, as (sequences + 1,)."""
+    return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device)
 
 
 def unsupported_reason(forward: Callable[[PackedRow, Attend], object], device: torch.device) -> str | None:
@@ -59,14 +77,16 @@ def unsupported_reason(forward: Callable[[PackedRow, Attend], object], device: t
     reference, candidate = segmented_sdpa(row.layout, device), varlen_attention(row.layout, device)
     reasons: list[str] = []
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        # A model's own window is mostly longer than this row, and would go untried.
+        tried = replace(options, window=options.window and _TRIAL_WINDOW)
         try:
-            if not _agree(reference, candidate, (query, key, value), scale):
+            if options.plain_softmax and not _agree(reference, candidate, (query, key, value), tried):
                 reasons.append("it differs from plain attention")
         except (RuntimeError, TypeError, ValueError) as error:
             # The pass must go on. After one that is cut short, FSDP would load a checkpoint into copies.
             reasons.append(summarize(error))
-        return reference(query, key, value, scale)
+        return reference(query, key, value, options)
 
     with torch.no_grad():
         forward(row, attend)
@@ -74,13 +94,13 @@ def unsupported_reason(forward: Callable[[PackedRow, Attend], object], device: t
 
 
 @torch.enable_grad()
-def _agree(reference: Attend, candidate: Attend, like: tuple[Tensor, ...], scale: float | None) -> bool:
+def _agree(reference: Attend, candidate: Attend, like: tuple[Tensor, ...], options: AttentionOptions) -> bool:
     """Return whether both give the same output and gradients, on states shaped `like` those of `Attend`.
 
     The states are random, because real ones can have gradients that are all rounding.
     """
     query, key, value = states = [torch.randn_like(each).requires_grad_() for each in like]
-    outputs = [attend(query, key, value, scale) for attend in (reference, candidate)]
+    outputs = [attend(query, key, value, options) for attend in (reference, candidate)]
     grad_output = torch.randn_like(outputs[0])
     expected, found = ([output, *torch.autograd.grad(output, states, grad_output)] for output in outputs)
     pairs = zip(expected, found, strict=True)

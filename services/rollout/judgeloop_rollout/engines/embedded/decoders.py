@@ -8,10 +8,11 @@ from torch import Tensor
 
 from judgeloop_common.model.cpu_linear import speed_up_on_cpu
 from judgeloop_common.model.image_encoder import EncodedImage, ImageEncoder, image_arguments, position_ids
-from judgeloop_common.model.pretrained import use_attention
+from judgeloop_common.model.pretrained import language_model, use_attention
+from judgeloop_common.model.recurrence import accept_recurrence
 from judgeloop_rollout.engines.embedded.group import DecodingGroup
 from judgeloop_rollout.engines.embedded.lora import LoraHooks
-from judgeloop_rollout.engines.embedded.shared_cache import SHARED_CACHE, SharedCache
+from judgeloop_rollout.engines.embedded.shared_cache import SHARED_CACHE, CachedRecurrence, SharedCache
 
 
 class BatchedDecoder:
@@ -23,6 +24,7 @@ class BatchedDecoder:
     def __init__(self, model: Any, hooks: LoraHooks, encoder: ImageEncoder | None = None) -> None:
         use_attention(model, SHARED_CACHE)
         speed_up_on_cpu(model, inference_only=True)
+        self._is_recurrent = accept_recurrence(language_model(model))
         self._model = model
         self._hooks = hooks
         self._encoder = encoder
@@ -59,6 +61,7 @@ class BatchedDecoder:
             logits_to_keep=torch.tensor([index for own in logit_indices for index in own], device=device),
             use_cache=False,
             segments=segments,
+            **({"recurrence": CachedRecurrence(segments)} if self._is_recurrent else {}),
             **image_arguments(images),
         ).logits[0]  # (kept tokens, vocabulary)
         logits_by_group = logits.split([len(own) for own in logit_indices])

@@ -84,11 +84,14 @@ def draw_tokens(
     """Return a token for each uniform draw in [0, 1), and its logprob after temperature and top-p.
 
     `logits` is (draws, vocabulary), or (1, vocabulary) if all draws share it. Temperature 0 is greedy.
+    The work is done on the logits' device, and only the results leave it.
     """
     logprobs = (logits.float() / (temperature or 1)).log_softmax(-1)
     if temperature and top_p < 1:
         logprobs = logprobs.masked_fill(outside_nucleus(logprobs.exp(), top_p), -torch.inf).log_softmax(-1)
-    logprobs = logprobs.cpu().expand(len(draws), -1)
+    if logprobs.is_mps:  # it has no float64
+        logprobs = logprobs.cpu()
+    logprobs = logprobs.expand(len(draws), -1)
     if temperature:
         # Inverse transform sampling: take the first token whose cumulative probability exceeds the draw.
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
