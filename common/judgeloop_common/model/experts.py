@@ -77,7 +77,8 @@ def adapted_experts(
     states = hidden[order // chosen.shape[1]]
     states = experts._apply_gate(project(states, "gate_up_proj", adapter[0]))
     states = project(states, "down_proj", adapter[1])[order.argsort()].unflatten(0, chosen.shape)
-    return (states * weights[..., None]).sum(1).to(hidden.dtype)
+    output: Tensor = (states * weights[..., None]).sum(1)
+    return output.to(hidden.dtype)
 
 
 def _weights(experts: Any, projection: str) -> Tensor:

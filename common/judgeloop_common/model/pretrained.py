@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.quantization_config import Mxfp4Config
 
 from judgeloop_common.errors import InputError, require_extra, summarize
 from judgeloop_common.model.cpu_linear import speed_up_on_cpu
@@ -117,7 +118,7 @@ def load_causal_lm(
     if "nf4" in (quantization, stored):
         require_extra("quantize", "bitsandbytes", f"Holding {name} in 4 bits")
     if stored == "mxfp4":  # its kernels have no backward pass
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     try:
         with loading(name):
             if quantization and not stored:

@@ -7,6 +7,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from judgeloop_common.recipe.base import Section, Share
 
 
+def _is_left_open(value: object) -> bool:
+    """Such a key is not recorded as a setting of the run, since the learner chooses anew for each pass."""
+    return value is None
+
+
 class TrainConfig(Section):
     """The training loop: its steps, optimizer, ranks, checkpoints, validation and limits."""
 
@@ -47,10 +52,12 @@ class TrainConfig(Section):
     """The learner's machines: the trainer's, and others that run `judgeloop serve learner`."""
     collective_seconds: PositiveFloat = 600
     """How long ranks wait for each other within a round. Waiting for work does not count."""
-    micro_batch_tokens: PositiveInt = 8192
-    """The token budget of one rank's forward and backward pass. A sample that exceeds it runs alone."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass: slower, in far less memory."""
+    micro_batch_tokens: PositiveInt | None = Field(None, exclude_if=_is_left_open)
+    """The token budget of one rank's forward and backward pass. A sample that exceeds it runs alone. By
+    default a pass takes whole groups, and the learner cuts those that would not fit its memory."""
+    activation_checkpointing: bool | None = Field(None, exclude_if=_is_left_open)
+    """Recompute activations in the backward pass: slower, in far less memory. By default the learner does
+    so for each pass that would not fit otherwise, unless cutting it costs less."""
     gpu_memory_share: Share | None = None
     """How much of its GPU the learner may take. By default all, or under `run` its part of a shared one."""
 

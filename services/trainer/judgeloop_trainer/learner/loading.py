@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist
 
 from judgeloop_common.model.pretrained import language_parameters, loading, model_class, stored_quantization
+from judgeloop_trainer.learner.distributed import local_shard
 from judgeloop_trainer.learner.messages import PolicySettings
 
 Shards = dict[Parameter, Tensor]
@@ -67,7 +68,7 @@ def take_shards(model: Any) -> Shards:
     placeholders, shards = {}, {}
     for weight in model.parameters():
         if isinstance(weight, DTensor):
-            rows = weight.detach().to_local()
+            rows = local_shard(weight)
             placeholders[weight] = Parameter(rows.new_zeros(()).expand(weight.shape), requires_grad=False)
             shards[placeholders[weight]] = rows
     _replace(model, placeholders)
