@@ -159,6 +159,8 @@ def _describe(task: str, verdicts: list["pb.Verdict"], recorded: float | None) -
     yield typer.style(f"Score of `{task}`: {verdict.score:.4g}", bold=True)
     if verdict.reason:
         yield f"The answer was rejected ({verdict.reason}), and so gets the task's rejected_score."
+        if verdict.rationale_json:
+            yield json.loads(verdict.rationale_json)
     yield from _block("Arithmetic", verdict.explanation.arithmetic)
     if not (calls or verdict.explanation.arithmetic):
         rationale = json.loads(verdict.rationale_json or "null")

@@ -63,6 +63,7 @@ class Budget:
         bills = self._bills[task.name]
         async with bills.first_request:  # goes alone, since only its bill says what to reserve
             if bills.dearest_response is None:
+                request.slack_seconds = 0  # all others wait for it, and it must show the full price
                 return await self._score_within_cap(judges, task, request)
         return await self._score_within_cap(judges, task, request)
 

@@ -70,7 +70,10 @@ class Scorer:
         outage = self._outages.setdefault(request.task, Outage("judge", self._outage_seconds))
         attempts, strikes = itertools.count(), 0
         last_look = clock.now()
+        needed_at = clock.now() + request.slack_seconds
         while True:
+            if request.slack_seconds:
+                request.slack_seconds = max(needed_at - clock.now(), 0)
             try:
                 verdicts = await self._ask_or_refuse(request)
             except StillStartingError as starting:
@@ -145,6 +148,7 @@ class Scorer:
         async def ask_afresh(original: pb.ScoreRequest) -> list[pb.Verdict] | None:
             request = pb.ScoreRequest(fresh=True)
             request.MergeFrom(original)
+            request.slack_seconds = 0  # other requests wait for this one
             try:
                 verdicts = await self._ask(request)
             except (InputError, StillStartingError):

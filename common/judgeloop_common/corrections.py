@@ -69,6 +69,14 @@ GRADER_CORRECTIONS = (
         "A criterion of a row's rubric that has `required` or a `group` counts as such.",
         kinds=("rubric", "abforge_task2"),
     ),
+    Correction(
+        "A model that writes is told the verdict's format. Coverage rates an item's specificity beside "
+        "the reference that cites it.",
+        kinds=(
+            *("rubric", "scale", "equivalence", "coverage", "listwise", "pairwise"),
+            *("abforge_task1", "abforge_task2"),
+        ),
+    ),
 )
 ENVIRONMENT_CORRECTIONS = (
     Correction("Each model family's own tool calls are made, and no call inside thinking is."),

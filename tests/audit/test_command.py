@@ -210,7 +210,10 @@ def test_a_failed_verdict_is_no_score(audit, service):
 
 @pytest.mark.slow
 def test_verdicts_that_were_paid_for_outlast_a_spent_quota(audit, service):
-    judge, spent = PlantedJudge(), error(429, "Quota", code="insufficient_quota", type="insufficient_quota")
+    judge, spent = (
+        PlantedJudge(),
+        error(429, "Quota", code="credit_balance_exhausted", type="insufficient_quota"),
+    )
     service.provider.reply = lambda request: judge(request) if service.provider.calls <= 24 else spent
     outcome = audit(service.own_recipe, labelled_rows(12, 0), "--task", "alone")
     assert isinstance(outcome.error, InputError)

@@ -85,12 +85,12 @@ def keep_busy(seconds):
 
 
 class SimulatedProvider(Provider):
-    """The tests' provider on the judge's own event loop. It needs no `with`."""
+    """The tests' provider on the judge's own event loop. It needs no `with`, and may pose as any `host`."""
 
-    def __init__(self, *arguments, **settings):
+    def __init__(self, *arguments, host=None, **settings):
         super().__init__(*arguments, **settings)
         providers = asyncio.get_running_loop().providers
-        host = f"provider-{len(providers)}.invalid"
+        host = host or f"provider-{len(providers)}.invalid"
         providers[host] = self
         self.url = f"http://{host}/v1"
 

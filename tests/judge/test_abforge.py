@@ -49,12 +49,11 @@ def answer(targets, question="Does it matter?"):
 def example_output(request):
     if "criterion_1" in request.schema["properties"]:
         return TASK2_OUTPUT
-    cited = [(1, "yes"), (1, "partly"), (3 if "item_3" in request.schema["properties"] else 0, "partly")]
-    references = {
-        f"reference_{i}": {"reason": "", "item": n, "match": m} for i, (n, m) in enumerate(cited, 1)
+    cited = [(1, "yes"), (1, "partly"), (3 if "item_3: " in request.text else 0, "partly")]
+    return {
+        f"reference_{i}": {"reason": "", "item": n, "match": m, "specific": "partly" if n == 3 else "yes"}
+        for i, (n, m) in enumerate(cited, 1)
     }
-    items = [name for name in request.schema["properties"] if name.startswith("item")]
-    return references | {name: {"specific": "partly" if name == "item_3" else "yes"} for name in items}
 
 
 @pytest.fixture(scope="module")

@@ -240,11 +240,9 @@ async def test_listwise_shuffles_and_matches_verdicts_by_id(provider):
 
 
 async def test_coverage_counts_an_item_once(provider):
-    cites = {"reason": "", "item": 2, "match": "yes"}
-    provider.reply = {"reference_1": cites, "reference_2": cites} | {
-        "item_1": {"specific": "no"},
-        "item_2": {"specific": "partly"},
-    }
+    cites = {"reason": "", "item": 2, "match": "yes", "specific": "partly"}
+    provider.reply = {"reference_1": cites, "reference_2": cites}
+    provider.script.append({"reference_1": cites | {"item": 3}, "reference_2": cites})  # there is no third
     references = [{"text": "Cost", "weight": 3}, "Speed"]
     text = "Risks:\n1. Vague\n2. Cost and speed\n   - in detail"
     assert await scores({"grader": "coverage"}, [text, ""], provider, references=references) == [0.375, 0]
@@ -269,7 +267,7 @@ async def test_runaway_pattern_is_cut_off(monkeypatch):
 
 
 async def test_weighted_sum_and_its_floor(provider):
-    provider.script.extend([checklist_output("yes", "yes"), FILTERED, "prose"])
+    provider.script.extend([checklist_output("yes", "yes"), FILTERED, None, "prose"])
     parts = {"quality": RUBRIC | {"weight": 2}, "shouts": {"grader": "regex", "pattern": "!", "weight": -0.5}}
     async with judging(provider, {"grader": "weighted", "parts": parts}, max_retries=0) as ask:
         scored, rejected, failed = [await ask(text) for text in ("a!", "b", "c")]
@@ -285,10 +283,10 @@ async def test_part_without_weight_is_still_reported(provider):
 
 
 async def test_declared_floor_and_mask(provider):
-    provider.reply = FILTERED
+    provider.script.append(FILTERED)
     async with judging(provider, RUBRIC | {"rejected_score": -1, "mask_rejected": True}) as ask:
         assert [verdict.score for verdict in await ask.group(["a", "b" * (2**20 + 1)])] == [-1, -1]
-        assert ask.judge.tasks["t"].info.mask_rejected and provider.calls == 1
+        assert ask.judge.tasks["t"].info.mask_rejected and provider.calls == 2
 
 
 MATH = [

@@ -9,7 +9,7 @@ PAIRWISE = {"grader": "pairwise"}
 
 
 def higher_number(request):
-    first, second = (int(text or -1) for text in fenced(request))
+    first, second = (int(text or -1) for text in fenced(request) or ("", ""))
     return {"reason": "So.", "better": "first" if first > second else "second"}
 
 

@@ -15,8 +15,9 @@ from judgeloop_common.recipe.tasks import Criterion
 from judgeloop_judge import schemas, text
 from judgeloop_judge.backends.embedded import pick_batch
 from judgeloop_judge.backends.faults import Fault, classify
+from judgeloop_judge.backends.replies import read_output
+from judgeloop_judge.backends.token_counts import read_usage
 from judgeloop_judge.backends.urls import Route
-from judgeloop_judge.backends.wire import read_output, read_usage
 from judgeloop_judge.graders import abforge_task1 as task1
 from judgeloop_judge.graders.checklist import rubric_score
 from judgeloop_judge.graders.coverage import credits
@@ -71,7 +72,7 @@ def test_each_item_earns_once_for_its_best_and_earliest_match(matches, specifici
     for item in {item for item, _ in matches} - {0}:
         best = max(match for cited, match in matches if cited == item)
         expected[matches.index((item, best))] = best * specificity[item - 1]
-    assert credits(matches, specificity) == expected
+    assert credits(matches, [specificity[item - 1] for item, _ in matches]) == expected
 
 
 @given(

@@ -48,13 +48,13 @@ ERRORS = {
     **{
         code: (no_credit(code), "permanent", 1)
         for code in (
-            "insufficient_quota",
             "credit_balance_exhausted",
             "organization_spend_limit_exceeded",
             "project_spend_limit_exceeded",
             "api_key_spend_limit_exceeded",
         )
     },
+    "no quota, which may be a throttle": (no_credit("insufficient_quota"), "unavailable", ALL),
     "billing": (error(429, "Inactive", type="billing_not_active", code="billing_not_active"), "permanent", 1),
     "azure 429": (error(429, "Wait 1 seconds", code="429"), "unavailable", ALL),
     "azure named": (error(429, "Wait", code="RateLimitReached"), "unavailable", ALL),
@@ -92,10 +92,8 @@ ERRORS = {
         f"{param} value": (bad("Only 1", param, "unsupported_value"), "permanent", 1)
         for param in ("temperature", "reasoning_effort", "reasoning.effort")
     },
-    "max_tokens": (bad("Use max_completion_tokens", "max_tokens", "unsupported_parameter"), "permanent", 1),
     "budget below 16": (bad("Below 16", "max_output_tokens", "integer_below_min_value"), "permanent", 1),
     "budget ran out": (bad("Could not finish the message because", None, None), "no_verdict", ALL),
-    "schema": (bad("Bad schema", "text.format.schema", "invalid_json_schema"), "permanent", 1),
     "unknown 400": (bad("Something new", None, None), "no_verdict", 1),
     "azure key": (error(401, "Bad key", code="401"), "permanent", 1),
     "entra": (Reply(401, {"statusCode": 401, "message": "Expired"}), "permanent", 1),
@@ -103,13 +101,6 @@ ERRORS = {
     "wrong deployment": (error(404, "No such deployment", code="DeploymentNotFound"), "permanent", 1),
     "api version": (error(400, "API version not supported", code="BadRequest"), "permanent", 1),
     "openai key": (error(401, "Bad key", type=INVALID, code="invalid_api_key"), "permanent", 1),
-    "vllm budget beyond its context": (
-        error(
-            400, "Cannot be greater than the maximum context length", param="max_completion_tokens", code=400
-        ),
-        "permanent",
-        1,
-    ),
     "vllm flat": (
         Reply(404, {"object": "error", "message": "No model", "type": "NotFoundError", "code": 404}),
         "permanent",
@@ -189,12 +180,12 @@ REPLIES = {
 }
 
 
-async def check(provider, api, reply, expected, attempts, **settings):
+async def check(provider, api, reply, expected, attempts, other_forms=0, **settings):
     provider.reply = reply
     async with judging(provider, backend={"api": api}, max_retries=2, **settings) as ask:
-        verdict = await ask()
+        verdict = await ask(prompt="")  # so that a rejection can only be the response's
     assert (result(verdict), verdict.usage.calls) == (expected, attempts), verdict
-    assert provider.calls == attempts
+    assert provider.calls == attempts + other_forms
     assert verdict.score == pytest.approx(1 / 3 if expected == "scored" else 0)
 
 
@@ -220,7 +211,23 @@ async def test_200_that_may_hold_no_score(provider, name):
 @pytest.mark.parametrize("api", ["chat", "responses"])
 @pytest.mark.parametrize("name", MALFORMED)
 async def test_malformed_output_is_asked_for_again_and_then_fails(provider, api, name):
-    await check(provider, api, MALFORMED[name], "no_verdict", ALL)
+    await check(provider, api, MALFORMED[name], "no_verdict", ALL, max_output_tokens=30_000)
+
+
+SETTINGS = {
+    "max_tokens": (bad("Use max_completion_tokens", "max_tokens", "unsupported_parameter"), 1),
+    "schema": (bad("Bad schema", "text.format.schema", "invalid_json_schema"), 2),
+    "vllm budget beyond its context": (
+        error(400, "Cannot be greater than the maximum context length", param="max_completion_tokens"),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+async def test_a_setting_that_is_refused_in_every_form_is_permanent(provider, name):
+    reply, other_forms = SETTINGS[name]
+    await check(provider, "chat", reply, "permanent", 1, other_forms)
 
 
 async def test_faults_of_all_kinds_share_one_budget_and_are_all_paid_for(provider):
@@ -242,7 +249,7 @@ async def test_filtered_sample_leaves_its_neighbours_alone(provider):
     async with judging(provider) as ask:
         verdicts = await ask.group(["fine", "violent", "also fine"])
     assert [result(verdict) for verdict in verdicts] == ["scored", "content_filter", "scored"]
-    assert provider.calls == 3
+    assert provider.calls == 4, "the row is tried alone once"
 
 
 OVERFLOWS = {

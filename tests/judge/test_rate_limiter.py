@@ -72,9 +72,12 @@ def simulate(limiter, provider_limit, hint, latency, calls=3000):
             working -= 1
             limiter.answered()
         else:
-            refused, lost = refused + 1, lost + (retries == 5)
-            limiter.throttled(now, ticket, wait)
-            if retries < 5:
+            refused += 1
+            if limiter.throttled(now, ticket, wait):
+                later(wait_as_asked(wait, 1) if wait else 0, "retry", retries, None, None)
+            elif retries == 5:
+                lost += 1
+            else:
                 later(
                     wait_as_asked(wait, retries + 1) if wait else 0.5 * 2**retries,
                     "retry",
@@ -109,9 +112,23 @@ def test_declared_quota_is_never_exceeded():
     assert rate >= 0.9 * QUOTA and not refused
 
 
-def test_provider_that_takes_32_at_once():
-    rate, refused, lost = simulate(RateLimiter(256), lambda _, in_flight: in_flight >= 32, HINTS["none"], 2)
-    assert rate >= 0.85 * 32 / 2 and refused < 0.1 and not lost
+@pytest.mark.parametrize("hint", ["none", "whole seconds"])
+@pytest.mark.parametrize(("places", "latency"), [(32, 0.05), (32, 2), (4, 2), (100, 0.5)])
+def test_provider_that_takes_so_many_at_once(places, latency, hint):
+    def provider_limit(_, in_flight):
+        return in_flight >= places
+
+    rate, refused, lost = simulate(RateLimiter(256), provider_limit, HINTS[hint], latency, calls=5000)
+    assert rate >= 0.9 * places / latency and refused < 0.1 and not lost
+
+
+@pytest.mark.parametrize("later", [16, 30, 64])
+def test_a_limit_on_concurrency_that_changes_is_found_again(later):
+    def provider_limit(now, in_flight):
+        return in_flight >= (32 if now < 20 else later)
+
+    rate, refused, lost = simulate(RateLimiter(256), provider_limit, HINTS["none"], 2, calls=5000)
+    assert rate >= 0.9 * 5000 / (20 + (5000 - 20 * 16) / (later / 2)) and refused < 0.1 and not lost
 
 
 def test_refusals_that_ignore_our_rate_do_not_slow_us_to_a_halt():

@@ -2,15 +2,22 @@
 
 import asyncio
 import socket
+from unittest import mock
 
+import httpx2
 import pytest
+from prometheus_client import CollectorRegistry
 
 from judgeloop_common import clock
+from judgeloop_common.recipe.backends import OpenAIBackend
+from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_judge.backends.api import ApiBackend
 from judgeloop_judge.backends.dispatch import Dispatcher
 from judgeloop_judge.backends.hedging import HedgePolicy, race
 from judgeloop_judge.backends.rate_limiter import RateLimiter
 from judgeloop_judge.judge import QUEUE_FULL
+from judgeloop_judge.metrics import Metrics
+from judgeloop_judge.tasks import GraderFactory
 from tests.judge.harness import RUBRIC, judging, result, until
 from tests.judge.simulation import SimulatedProvider, in_simulated_time, keep_busy
 from tests.support.provider import Provider, Reply, error
@@ -57,7 +64,7 @@ async def test_calls_queued_in_a_long_turn_of_the_event_loop_do_not_leave_at_onc
 
     async def in_flight_when_sent():
         keep_busy(1 / limiter.adaptive_rate.rate)  # so slow to prepare that the rate never holds a call back
-        await dispatcher.acquire(tokens=0, preferred=0, is_retry=False)
+        await dispatcher.acquire(tokens=0, preferred=0, has_waited=False)
         await asyncio.sleep(0)
         return limiter.in_flight
 
@@ -80,6 +87,36 @@ async def test_burst_against_a_provider_that_takes_32_at_once(monkeypatch):
         groups = await asyncio.gather(ask.group(texts(1000)), ask.group(texts(1000, 1000)))
     assert {result(verdict) for group in groups for verdict in group} == {"scored"}
     assert provider.refused and provider.calls == 2000 + provider.refused < 2100
+
+
+@in_simulated_time
+async def test_nine_tenths_of_a_provider_that_takes_32_at_once_are_used():
+    provider = SimulatedProvider(0.2, max_in_flight=32, record=False)
+    async with judging(provider) as ask:
+        began = clock.now()
+        assert set(map(result, await ask.group(texts(480)))) == {"scored"}
+        seconds = clock.now() - began
+    assert 480 * 0.2 / 32 / seconds >= 0.9 and provider.refused < 20
+
+
+@in_simulated_time
+async def test_calls_that_queue_in_our_own_server_neither_time_out_nor_are_hedged():
+    gpu = asyncio.Semaphore(4)
+
+    async def decode(request):
+        async with gpu:
+            await asyncio.sleep(1000 if "Stuck" in request.text else 10)
+
+    provider = SimulatedProvider(reply=decode)
+    config = JudgeConfig(timeout_seconds=30, max_retries=0)
+    metrics = Metrics(CollectorRegistry())
+    http = httpx2.AsyncClient(transport=httpx2.MockTransport(provider.handle))
+    backend = ApiBackend(OpenAIBackend(url=provider.url, model="m"), config, metrics, "key", http)
+    with mock.patch.object(GraderFactory, "_backend", return_value=backend):
+        async with judging(provider, timeout_seconds=30, max_retries=1) as ask:
+            assert set(map(result, await ask.group(texts(100)))) == {"scored"}
+            assert provider.calls == 100
+            assert "did not answer within 30 s" in (await ask("Stuck.")).reason
 
 
 async def test_cap_on_calls_in_flight(provider):

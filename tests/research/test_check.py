@@ -179,7 +179,11 @@ def test_a_row_that_the_judge_cannot_take_is_found(cli, recipe, provider, write)
     provider.reply = lambda request: overflow if "Endless" in request.text else None
     with pytest.raises(InputError, match=r"longest row \(.*val\.jsonl, row 1\): The row is too long"):
         cli("check", recipe)
-    provider.reply = error(400, "Filtered", code="content_filter")
+    filtered = error(400, "Filtered", code="content_filter")
+    provider.reply = filtered
+    with pytest.raises(InputError, match=r"blocks the row even without the response.*Filtered"):
+        cli("check", recipe)
+    provider.reply = lambda request: filtered if "Objective:" in request.text else None
     with pytest.raises(InputError, match=r"rejected a made-up answer .*content_filter"):
         cli("check", recipe)
 

@@ -3,8 +3,9 @@
     with Provider(latency=2.0) as provider:
         ...  # backend: {url: provider.url, model: any}
 
-It checks requests as strictly as Azure does. Its default output fits the request's schema and depends
-only on the last message. `script` holds replies to give first, and `reply` decides all the others.
+It checks requests as strictly as Azure does, or as the `profile` of another server in profiles.py. Its
+default output fits the request's format and depends only on the last message. `script` holds replies to give
+first, and `reply` decides all the others.
 """
 
 import asyncio
@@ -69,29 +70,34 @@ class Request:
 
     @property
     def format(self):
-        return self.body["response_format"]["json_schema"] if self.chat else self.body["text"]["format"]
+        asked = (
+            self.body.get("response_format", {}) if self.chat else self.body.get("text", {}).get("format", {})
+        )
+        return asked.get("json_schema", asked)
 
     @property
     def schema(self):
-        return self.format["schema"]
+        """The schema that was sent, or else what a model would make of the system message."""
+        return self.format.get("schema") or _stated_format(self.messages[0])
 
     def output(self):
         """A valid output that depends only on the last message."""
-        return _invent(self.schema, self.schema, random.Random(hashlib.sha256(self.text.encode()).digest()))
+        rng = random.Random(hashlib.sha256(self.text.encode()).digest())
+        return _invent(self.schema, self.schema, rng, items=len(re.findall(r"(?m)^item_\d+: ", self.text)))
 
 
 @dataclass
 class Reply:
-    """A dict is sent as JSON and a string as HTML. `manner` may be "silence", "drip" or "cut"."""
+    """A string is sent as HTML, and all else as JSON. `manner` may be "silence", "drip" or "cut"."""
 
     status: int = 200
-    body: dict | str = ""
+    body: dict | list | str = ""
     headers: dict = field(default_factory=dict)
     manner: str = "whole"
 
     def encoded(self):
         """Return the headers and the bytes of the body."""
-        is_json = isinstance(self.body, dict)
+        is_json = not isinstance(self.body, str)
         data = (json.dumps(self.body) if is_json else self.body).encode()
         return {"content-type": "application/json" if is_json else "text/html"} | self.headers, data
 
@@ -163,6 +169,7 @@ class Provider:
         self.latency, self.reply, self.key, self.record = latency, reply, key, record
         self.requests_per_second, self.max_in_flight = requests_per_second, max_in_flight
         self.vision = True
+        self.profile = None
         self.models = None
         self.script = deque()
         self.requests = []
@@ -219,7 +226,11 @@ class Provider:
             await asyncio.sleep(self.latency(request) if callable(self.latency) else self.latency)
             reply = reply(request) if callable(reply) else reply
             reply = await reply if inspect.isawaitable(reply) else reply
-            return await send(reply if isinstance(reply, Reply) else completion(request, reply))
+            if not isinstance(reply, Reply):
+                reply = completion(request, reply)
+                if self.profile:
+                    self.profile.reshape(request, reply.body)
+            return await send(reply)
         except asyncio.CancelledError:
             self.abandoned += 1
             raise
@@ -227,6 +238,8 @@ class Provider:
             self.in_flight -= 1
 
     def _check(self, request):
+        if self.profile:
+            return self.profile.check(request, self.key)
         dated = "/openai/" in request.path and "/v1/" not in request.path
         if not _ROUTE.search(request.path) or (dated and "api-version" not in request.query):
             return error(404, "Resource not found", code="404")
@@ -239,7 +252,8 @@ class Provider:
             return error(400, "Use max_completion_tokens", param="max_tokens", code="unsupported_parameter")
         if request.body.get("max_output_tokens", 16) < 16:
             return error(400, "Below 16", param="max_output_tokens", code="integer_below_min_value")
-        if not request.format["strict"] or not 0 < _count_properties(request.schema) <= 100:
+        is_strict = request.format.get("strict") and 0 < _count_properties(request.schema) <= 100
+        if "schema" in request.format and not is_strict:
             return error(400, "Invalid schema", param="text.format.schema", code="invalid_json_schema")
         return self._check_parts(request)
 
@@ -291,13 +305,36 @@ async def _send(http, reply):
     return response
 
 
-def _invent(schema, root, rng):
+def _stated_format(instructions):
+    """Read the form of the verdict from the words that describe it."""
+
+    def field(match):
+        if span := re.search(r"from (\d+) to (\d+)", match[1]):
+            return json.dumps([{"enum": list(range(int(span[1]), int(span[2]) + 1))}])
+        if choices := re.findall(r'"(\w+)"', match[1]):
+            return json.dumps([{"enum": choices}])
+        return json.dumps([{"type": "string" if match[1] == "text" else "integer"}])
+
+    def schema(form):
+        if isinstance(form, list):
+            return form[0]
+        return {"type": "object", "properties": {name: schema(inner) for name, inner in form.items()}}
+
+    form = json.loads(re.sub(r"<([^<>]+)>", field, re.findall(r"(?m)\{.*\}$", instructions)[-1]))
+    for kind, last in re.findall(r"for each of (\w+)_1 to \w+_(\d+)", instructions):
+        form |= {f"{kind}_{number}": form[f"{kind}_1"] for number in range(2, int(last) + 1)}
+    return schema(form)
+
+
+def _invent(schema, root, rng, items):
     if "$ref" in schema:
         schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
     if "enum" in schema:
         return rng.choice(schema["enum"])
     if schema["type"] == "object":
-        return {name: _invent(part, root, rng) for name, part in schema["properties"].items()}
+        return {name: _invent(part, root, rng, items) for name, part in schema["properties"].items()}
+    if schema["type"] == "integer":
+        return rng.randint(0, items)
     return "It reads that way."
 
 

@@ -16,6 +16,8 @@ from pydantic import (
 from judgeloop_common.recipe.base import DType, ModelName, Section
 from judgeloop_common.recipe.vllm import VllmLaunch
 
+_CACHE_WRITE_SHARE = 1.25
+
 
 def _without_secrets(url: str) -> str:
     parts = urlsplit(url)
@@ -37,11 +39,29 @@ class Prices(Section):
     cached_input: NonNegativeFloat | None = None
     """The price of a million input tokens that hit the provider's cache. By default that of `input`."""
 
-    def cost(self, input_tokens: float, cached_tokens: float, output_tokens: float) -> float:
-        """Return the price of one call. `input_tokens` includes the `cached_tokens`."""
+    cache_write: NonNegativeFloat | None = None
+    """The price of a million input tokens that the provider reports as written to its cache. By default
+    1.25 times `input`."""
+    flex_share: NonNegativeFloat = 0.5
+    """The share of these prices that a call costs when the flex tier serves it."""
+    priority_share: NonNegativeFloat = 2
+    """The same for the priority tier, which `extra_body` or the provider's project settings can ask for."""
+
+    def cost(
+        self, input_tokens: float, cached_tokens: float, output_tokens: float, cache_write_tokens: float = 0
+    ) -> float:
+        """Return the standard tier's price. `input_tokens` includes those read from and written to cache."""
         cached_price = self.input if self.cached_input is None else self.cached_input
-        reading = (input_tokens - cached_tokens) * self.input + cached_tokens * cached_price
+        write_price = _CACHE_WRITE_SHARE * self.input if self.cache_write is None else self.cache_write
+        plain_tokens = input_tokens - cached_tokens - cache_write_tokens
+        reading = plain_tokens * self.input + cached_tokens * cached_price + cache_write_tokens * write_price
         return (reading + output_tokens * self.output) / 1e6
+
+    def tier_share(self, tier: str | None) -> float:
+        """Return the share of the standard price that a tier costs, given its name in a reply."""
+        if tier == "flex":
+            return self.flex_share
+        return self.priority_share if tier in ("priority", "fast") else 1
 
 
 class Endpoint(Section):
@@ -55,6 +75,9 @@ class Endpoint(Section):
     api_key_env: Annotated[str, Field(min_length=1)] | None = None
     """The environment variable that holds the key. By default AZURE_OPENAI_API_KEY for Azure,
     OPENAI_API_KEY for OpenAI and JUDGE_API_KEY for any other server."""
+    api_key_header: Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")] | None = None
+    """The header in which a gateway wants the key, such as x-api-key. By default a bearer token, or the
+    header that Azure or its API Management asks for."""
     requests_per_minute: PositiveFloat | None = None
     """Space calls evenly to stay within this quota. Without it the judge learns the limit from 429s."""
     tokens_per_minute: PositiveFloat | None = None
@@ -89,8 +112,12 @@ class OpenAIBackend(Decoding, Endpoint):
     """`entra` signs in to Azure with DefaultAzureCredential, and needs the `azure` extra."""
     entra_scope: str = "https://ai.azure.com/.default"
     """The audience of Entra ID tokens."""
-    cache_breakpoint: bool = False
-    """Mark where the text that a group shares ends, for models that charge for prompt cache writes."""
+    service_tier: Literal["default", "flex"] = "default"
+    """With `flex`, calls go to the provider's half-price flex tier while the caller can wait, and to the
+    standard tier when flex refuses or the verdict is about to be needed."""
+    cache_breakpoint: bool | None = None
+    """Mark where the text that a group shares ends. By default this begins once the provider reports writes
+    to its prompt cache, which it charges for."""
     replicas: list[Endpoint] = []
     """More endpoints that serve the same model. They share the load, and stand in for one that fails.
     Each takes the keys that it leaves out from this backend."""

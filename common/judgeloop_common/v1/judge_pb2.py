@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fjudgeloop_common/v1/judge.proto\x12\x0cjudgeloop.v1\"\x12\n\x10ListTasksRequest\":\n\x11ListTasksResponse\x12%\n\x05tasks\x18\x01 \x03(\x0b\x32\x16.judgeloop.v1.TaskInfo\"\x8a\x02\n\x08TaskInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bgrader_hash\x18\x02 \x01(\t\x12\x13\n\x0bneeds_group\x18\x03 \x01(\x08\x12\x15\n\rmask_rejected\x18\x04 \x01(\x08\x12<\n\x0b\x63orrections\x18\x05 \x03(\x0b\x32\'.judgeloop.v1.TaskInfo.CorrectionsEntry\x12&\n\x07\x62illing\x18\x06 \x01(\x0e\x32\x15.judgeloop.v1.Billing\x12\x15\n\rtakes_batches\x18\x07 \x01(\x08\x1a\x32\n\x10\x43orrectionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xab\x02\n\x0cScoreRequest\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12)\n\tresponses\x18\x03 \x03(\x0b\x32\x16.judgeloop.v1.Response\x12\x16\n\treference\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nextra_json\x18\x05 \x01(\t\x12\r\n\x05\x66resh\x18\x06 \x01(\x08\x12\x13\n\x0bgrader_hash\x18\x07 \x01(\t\x12\x12\n\nkeep_order\x18\x08 \x01(\x08\x12\x0e\n\x06images\x18\t \x03(\x0c\x12\x14\n\x0c\x64ropout_seed\x18\n \x01(\x04\x12\x12\n\nno_dropout\x18\x0b \x01(\x08\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x12\x15\n\roriginal_json\x18\r \x01(\tB\x0c\n\n_reference\"\x92\x01\n\x08Response\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x13\n\x06tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12\x0e\n\x06images\x18\x05 \x03(\x0c\x12\x11\n\ttoken_ids\x18\x06 \x03(\r\x12\x16\n\x0epolicy_version\x18\x07 \x01(\rB\t\n\x07_tokens\"8\n\rScoreResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.judgeloop.v1.Verdict\"\xe6\x02\n\x07Verdict\x12+\n\x06status\x18\x01 \x01(\x0e\x32\x1b.judgeloop.v1.VerdictStatus\x12\x12\n\x05score\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x39\n\ncomponents\x18\x03 \x03(\x0b\x32%.judgeloop.v1.Verdict.ComponentsEntry\x12\x16\n\x0erationale_json\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12&\n\x07\x66\x61ilure\x18\x06 \x01(\x0e\x32\x15.judgeloop.v1.Failure\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.judgeloop.v1.Usage\x12.\n\x0b\x65xplanation\x18\x08 \x01(\x0b\x32\x19.judgeloop.v1.Explanation\x1a\x31\n\x0f\x43omponentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_score\"I\n\x0b\x45xplanation\x12&\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x17.judgeloop.v1.ModelCall\x12\x12\n\narithmetic\x18\x02 \x01(\t\"^\n\tModelCall\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x03(\t\x12\x13\n\x0bschema_json\x18\x04 \x01(\t\x12\x0f\n\x07replies\x18\x05 \x03(\t\"h\n\x05Usage\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\r\x12\x14\n\x0cinput_tokens\x18\x02 \x01(\x04\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x15\n\routput_tokens\x18\x04 \x01(\x04\x12\x0c\n\x04\x63ost\x18\x05 \x01(\x01*^\n\x07\x42illing\x12\x17\n\x13\x42ILLING_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x42ILLING_FREE\x10\x01\x12\x12\n\x0e\x42ILLING_PRICED\x10\x02\x12\x14\n\x10\x42ILLING_UNPRICED\x10\x03*\x82\x01\n\rVerdictStatus\x12\x1e\n\x1aVERDICT_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15VERDICT_STATUS_SCORED\x10\x01\x12\x1b\n\x17VERDICT_STATUS_REJECTED\x10\x02\x12\x19\n\x15VERDICT_STATUS_FAILED\x10\x03*j\n\x07\x46\x61ilure\x12\x17\n\x13\x46\x41ILURE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x46\x41ILURE_UNAVAILABLE\x10\x01\x12\x16\n\x12\x46\x41ILURE_NO_VERDICT\x10\x02\x12\x15\n\x11\x46\x41ILURE_PERMANENT\x10\x03\x32\x9e\x01\n\x0cJudgeService\x12L\n\tListTasks\x12\x1e.judgeloop.v1.ListTasksRequest\x1a\x1f.judgeloop.v1.ListTasksResponse\x12@\n\x05Score\x12\x1a.judgeloop.v1.ScoreRequest\x1a\x1b.judgeloop.v1.ScoreResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fjudgeloop_common/v1/judge.proto\x12\x0cjudgeloop.v1\"\x12\n\x10ListTasksRequest\":\n\x11ListTasksResponse\x12%\n\x05tasks\x18\x01 \x03(\x0b\x32\x16.judgeloop.v1.TaskInfo\"\x8a\x02\n\x08TaskInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bgrader_hash\x18\x02 \x01(\t\x12\x13\n\x0bneeds_group\x18\x03 \x01(\x08\x12\x15\n\rmask_rejected\x18\x04 \x01(\x08\x12<\n\x0b\x63orrections\x18\x05 \x03(\x0b\x32\'.judgeloop.v1.TaskInfo.CorrectionsEntry\x12&\n\x07\x62illing\x18\x06 \x01(\x0e\x32\x15.judgeloop.v1.Billing\x12\x15\n\rtakes_batches\x18\x07 \x01(\x08\x1a\x32\n\x10\x43orrectionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x02\n\x0cScoreRequest\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12)\n\tresponses\x18\x03 \x03(\x0b\x32\x16.judgeloop.v1.Response\x12\x16\n\treference\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nextra_json\x18\x05 \x01(\t\x12\r\n\x05\x66resh\x18\x06 \x01(\x08\x12\x13\n\x0bgrader_hash\x18\x07 \x01(\t\x12\x12\n\nkeep_order\x18\x08 \x01(\x08\x12\x0e\n\x06images\x18\t \x03(\x0c\x12\x14\n\x0c\x64ropout_seed\x18\n \x01(\x04\x12\x12\n\nno_dropout\x18\x0b \x01(\x08\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x12\x15\n\roriginal_json\x18\r \x01(\t\x12\x1a\n\rslack_seconds\x18\x0e \x01(\x01H\x01\x88\x01\x01\x42\x0c\n\n_referenceB\x10\n\x0e_slack_seconds\"\x92\x01\n\x08Response\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x13\n\x06tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12\x0e\n\x06images\x18\x05 \x03(\x0c\x12\x11\n\ttoken_ids\x18\x06 \x03(\r\x12\x16\n\x0epolicy_version\x18\x07 \x01(\rB\t\n\x07_tokens\"8\n\rScoreResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.judgeloop.v1.Verdict\"\xe6\x02\n\x07Verdict\x12+\n\x06status\x18\x01 \x01(\x0e\x32\x1b.judgeloop.v1.VerdictStatus\x12\x12\n\x05score\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x39\n\ncomponents\x18\x03 \x03(\x0b\x32%.judgeloop.v1.Verdict.ComponentsEntry\x12\x16\n\x0erationale_json\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12&\n\x07\x66\x61ilure\x18\x06 \x01(\x0e\x32\x15.judgeloop.v1.Failure\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.judgeloop.v1.Usage\x12.\n\x0b\x65xplanation\x18\x08 \x01(\x0b\x32\x19.judgeloop.v1.Explanation\x1a\x31\n\x0f\x43omponentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_score\"I\n\x0b\x45xplanation\x12&\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x17.judgeloop.v1.ModelCall\x12\x12\n\narithmetic\x18\x02 \x01(\t\"^\n\tModelCall\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06system\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x03(\t\x12\x13\n\x0bschema_json\x18\x04 \x01(\t\x12\x0f\n\x07replies\x18\x05 \x03(\t\"\xdd\x01\n\x05Usage\x12\r\n\x05\x63\x61lls\x18\x01 \x01(\r\x12\x14\n\x0cinput_tokens\x18\x02 \x01(\x04\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x15\n\routput_tokens\x18\x04 \x01(\x04\x12\x0c\n\x04\x63ost\x18\x05 \x01(\x01\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x06 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x07 \x01(\x04\x12\x12\n\nflex_calls\x18\x08 \x01(\r\x12\x13\n\x0b\x66lex_saving\x18\t \x01(\x01\x12\x14\n\x0c\x63\x61\x63he_saving\x18\n \x01(\x01*^\n\x07\x42illing\x12\x17\n\x13\x42ILLING_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x42ILLING_FREE\x10\x01\x12\x12\n\x0e\x42ILLING_PRICED\x10\x02\x12\x14\n\x10\x42ILLING_UNPRICED\x10\x03*\x82\x01\n\rVerdictStatus\x12\x1e\n\x1aVERDICT_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15VERDICT_STATUS_SCORED\x10\x01\x12\x1b\n\x17VERDICT_STATUS_REJECTED\x10\x02\x12\x19\n\x15VERDICT_STATUS_FAILED\x10\x03*j\n\x07\x46\x61ilure\x12\x17\n\x13\x46\x41ILURE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x46\x41ILURE_UNAVAILABLE\x10\x01\x12\x16\n\x12\x46\x41ILURE_NO_VERDICT\x10\x02\x12\x15\n\x11\x46\x41ILURE_PERMANENT\x10\x03\x32\x9e\x01\n\x0cJudgeService\x12L\n\tListTasks\x12\x1e.judgeloop.v1.ListTasksRequest\x1a\x1f.judgeloop.v1.ListTasksResponse\x12@\n\x05Score\x12\x1a.judgeloop.v1.ScoreRequest\x1a\x1b.judgeloop.v1.ScoreResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TASKINFO_CORRECTIONSENTRY']._serialized_options = b'8\001'
   _globals['_VERDICT_COMPONENTSENTRY']._loaded_options = None
   _globals['_VERDICT_COMPONENTSENTRY']._serialized_options = b'8\001'
-  _globals['_BILLING']._serialized_start=1545
-  _globals['_BILLING']._serialized_end=1639
-  _globals['_VERDICTSTATUS']._serialized_start=1642
-  _globals['_VERDICTSTATUS']._serialized_end=1772
-  _globals['_FAILURE']._serialized_start=1774
-  _globals['_FAILURE']._serialized_end=1880
+  _globals['_BILLING']._serialized_start=1709
+  _globals['_BILLING']._serialized_end=1803
+  _globals['_VERDICTSTATUS']._serialized_start=1806
+  _globals['_VERDICTSTATUS']._serialized_end=1936
+  _globals['_FAILURE']._serialized_start=1938
+  _globals['_FAILURE']._serialized_end=2044
   _globals['_LISTTASKSREQUEST']._serialized_start=49
   _globals['_LISTTASKSREQUEST']._serialized_end=67
   _globals['_LISTTASKSRESPONSE']._serialized_start=69
@@ -50,21 +50,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TASKINFO_CORRECTIONSENTRY']._serialized_start=346
   _globals['_TASKINFO_CORRECTIONSENTRY']._serialized_end=396
   _globals['_SCOREREQUEST']._serialized_start=399
-  _globals['_SCOREREQUEST']._serialized_end=698
-  _globals['_RESPONSE']._serialized_start=701
-  _globals['_RESPONSE']._serialized_end=847
-  _globals['_SCORERESPONSE']._serialized_start=849
-  _globals['_SCORERESPONSE']._serialized_end=905
-  _globals['_VERDICT']._serialized_start=908
-  _globals['_VERDICT']._serialized_end=1266
-  _globals['_VERDICT_COMPONENTSENTRY']._serialized_start=1207
-  _globals['_VERDICT_COMPONENTSENTRY']._serialized_end=1256
-  _globals['_EXPLANATION']._serialized_start=1268
-  _globals['_EXPLANATION']._serialized_end=1341
-  _globals['_MODELCALL']._serialized_start=1343
-  _globals['_MODELCALL']._serialized_end=1437
-  _globals['_USAGE']._serialized_start=1439
-  _globals['_USAGE']._serialized_end=1543
-  _globals['_JUDGESERVICE']._serialized_start=1883
-  _globals['_JUDGESERVICE']._serialized_end=2041
+  _globals['_SCOREREQUEST']._serialized_end=744
+  _globals['_RESPONSE']._serialized_start=747
+  _globals['_RESPONSE']._serialized_end=893
+  _globals['_SCORERESPONSE']._serialized_start=895
+  _globals['_SCORERESPONSE']._serialized_end=951
+  _globals['_VERDICT']._serialized_start=954
+  _globals['_VERDICT']._serialized_end=1312
+  _globals['_VERDICT_COMPONENTSENTRY']._serialized_start=1253
+  _globals['_VERDICT_COMPONENTSENTRY']._serialized_end=1302
+  _globals['_EXPLANATION']._serialized_start=1314
+  _globals['_EXPLANATION']._serialized_end=1387
+  _globals['_MODELCALL']._serialized_start=1389
+  _globals['_MODELCALL']._serialized_end=1483
+  _globals['_USAGE']._serialized_start=1486
+  _globals['_USAGE']._serialized_end=1707
+  _globals['_JUDGESERVICE']._serialized_start=2047
+  _globals['_JUDGESERVICE']._serialized_end=2205
 # @@protoc_insertion_point(module_scope)

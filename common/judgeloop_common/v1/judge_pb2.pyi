@@ -212,6 +212,7 @@ class ScoreRequest(_message.Message):
     NO_DROPOUT_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
     ORIGINAL_JSON_FIELD_NUMBER: _builtins.int
+    SLACK_SECONDS_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Empty means the judge's only task."""
     prompt: _builtins.str
@@ -235,6 +236,10 @@ class ScoreRequest(_message.Message):
     lack or have in another form, such as `data_source`. Its `prompt`, if the row is a conversation, is the
     messages, or [] for a lone message of the user's.
     """
+    slack_seconds: _builtins.float
+    """The caller loses nothing by waiting this long, so the judge may use the time to spend less.
+    If it is absent, a backend with `service_tier: flex` takes the time that flex needs, and any other none.
+    """
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response]: ...
     @_builtins.property
@@ -257,14 +262,20 @@ class ScoreRequest(_message.Message):
         no_dropout: _builtins.bool = ...,
         explain: _builtins.bool = ...,
         original_json: _builtins.str = ...,
+        slack_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "reference", b"reference"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "_slack_seconds", b"_slack_seconds", "reference", b"reference", "slack_seconds", b"slack_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "dropout_seed", b"dropout_seed", "explain", b"explain", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "images", b"images", "keep_order", b"keep_order", "no_dropout", b"no_dropout", "original_json", b"original_json", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reference", b"_reference", "_slack_seconds", b"_slack_seconds", "dropout_seed", b"dropout_seed", "explain", b"explain", "extra_json", b"extra_json", "fresh", b"fresh", "grader_hash", b"grader_hash", "images", b"images", "keep_order", b"keep_order", "no_dropout", b"no_dropout", "original_json", b"original_json", "prompt", b"prompt", "reference", b"reference", "responses", b"responses", "slack_seconds", b"slack_seconds", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reference: _TypeAlias = _typing.Literal["reference"]  # noqa: Y015
     _WhichOneofArgType__reference: _TypeAlias = _typing.Literal["_reference", b"_reference"]  # noqa: Y015
+    _WhichOneofReturnType__slack_seconds: _TypeAlias = _typing.Literal["slack_seconds"]  # noqa: Y015
+    _WhichOneofArgType__slack_seconds: _TypeAlias = _typing.Literal["_slack_seconds", b"_slack_seconds"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reference) -> _WhichOneofReturnType__reference | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__slack_seconds) -> _WhichOneofReturnType__slack_seconds | None: ...
 
 Global___ScoreRequest: _TypeAlias = ScoreRequest  # noqa: Y015
 
@@ -375,7 +386,7 @@ class Verdict(_message.Message):
     score: _builtins.float
     """Absent when the status is FAILED."""
     rationale_json: _builtins.str
-    """The judge's reasoning as JSON. Empty means null."""
+    """The judge's reasoning as JSON, or what the provider said of a rejected sample. Empty means null."""
     reason: _builtins.str
     """Why the sample was rejected or the judgement failed."""
     failure: Global___Failure.ValueType
@@ -489,6 +500,11 @@ class Usage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    FLEX_CALLS_FIELD_NUMBER: _builtins.int
+    FLEX_SAVING_FIELD_NUMBER: _builtins.int
+    CACHE_SAVING_FIELD_NUMBER: _builtins.int
     calls: _builtins.int
     input_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -496,6 +512,16 @@ class Usage(_message.Message):
     output_tokens: _builtins.int
     cost: _builtins.float
     """In the currency of the recipe's prices."""
+    cache_write_tokens: _builtins.int
+    """Written to the provider's prompt cache. Part of input_tokens."""
+    reasoning_tokens: _builtins.int
+    """Part of output_tokens."""
+    flex_calls: _builtins.int
+    """The calls that the flex tier served. Part of calls."""
+    flex_saving: _builtins.float
+    """How much more it would have cost on the standard tier, less the flex calls that were given up."""
+    cache_saving: _builtins.float
+    """How much more it would have cost without the provider's prompt cache. Negative if writes outweigh hits."""
     def __init__(
         self,
         *,
@@ -504,10 +530,15 @@ class Usage(_message.Message):
         cached_tokens: _builtins.int = ...,
         output_tokens: _builtins.int = ...,
         cost: _builtins.float = ...,
+        cache_write_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
+        flex_calls: _builtins.int = ...,
+        flex_saving: _builtins.float = ...,
+        cache_saving: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "calls", b"calls", "cost", b"cost", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_saving", b"cache_saving", "cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "calls", b"calls", "cost", b"cost", "flex_calls", b"flex_calls", "flex_saving", b"flex_saving", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ from judgeloop_common.recipe.tasks import TaskConfig, WeightedTask
 from judgeloop_common.service.auth import is_loopback
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import Backend, CallContext, JudgePrompt
-from judgeloop_judge.backends.endpoint_client import find_credential
+from judgeloop_judge.backends.credentials import find_credential
 from judgeloop_judge.backends.urls import endpoints, find_route
 from judgeloop_judge.grading import Failed, GraderInput, JudgeRow, Rejected, ResponseGroup
 from judgeloop_judge.metrics import Metrics

@@ -40,13 +40,24 @@ class CostTracker:
         if self._prices:
             self._cap.release(reserved)
 
-    def charge(self, usage: pb.Usage) -> None:
-        """Count an attempt's tokens and cost in the metrics and against the cap, and fill in `usage.cost`."""
-        tokens = {"input": usage.input_tokens, "cached": usage.cached_tokens, "output": usage.output_tokens}
-        for kind, count in tokens.items():
-            self._metrics.tokens.labels(self._task, kind).inc(count)
-        usage.cost = self._prices.cost(*tokens.values()) if self._prices else 0
+    def charge(self, usage: pb.Usage, tier: str | None = None, *, given_up: bool = False) -> None:
+        """Price an attempt's `usage`, and count it in the metrics and against the cap.
+
+        A flex call that was `given_up` is paid for and then made again, so it saves less than nothing.
+        """
+        if prices := self._prices:
+            read, written = usage.input_tokens, usage.output_tokens
+            standard = prices.cost(read, usage.cached_tokens, written, usage.cache_write_tokens)
+            usage.cost = standard * prices.tier_share(tier)
+            if tier == "flex":
+                usage.flex_saving = -usage.cost if given_up else standard - usage.cost
+            if not given_up:
+                usage.cache_saving = prices.cost(read, 0, written) - standard
+        for kind in ("input", "cached", "cache_write", "output", "reasoning"):
+            self._metrics.tokens.labels(self._task, kind).inc(getattr(usage, f"{kind}_tokens"))
         self._metrics.cost.labels(self._task).inc(usage.cost)
+        self._metrics.savings.labels(self._task, "flex").inc(usage.flex_saving)
+        self._metrics.savings.labels(self._task, "prompt_cache").inc(usage.cache_saving)
         self._cap.spent += usage.cost
         self._highest_cost = max(self._highest_cost, usage.cost)
 

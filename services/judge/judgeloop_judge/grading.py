@@ -57,6 +57,8 @@ class ResponseGroup:
     """If set, a grader that compares the responses shows them in this order, and not shuffled."""
     explain: bool = False
     """If set, the model is asked again, and each call is noted in its input's `explanation`."""
+    needed_at: float | None = None
+    """Up to this reading of `clock.now()` the caller loses nothing by waiting. None if it did not say."""
     shared_work: dict[object, Any] = field(default_factory=dict)
     """A grader that compares the responses keeps its one call here."""
 
@@ -96,6 +98,11 @@ class Grade:
 
 class Rejected(Exception):
     """The sample itself cannot be judged. The message is one word, such as content_filter or too_long."""
+
+    def __init__(self, reason: str, said: str = "") -> None:
+        super().__init__(reason)
+        self.said = said
+        """What the provider said about it, if anything."""
 
 
 class Failed(Exception):

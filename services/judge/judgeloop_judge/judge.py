@@ -16,6 +16,7 @@ from judgeloop_common.recipe.tasks import RewardModelTask, TaskConfig, leaves
 from judgeloop_common.redaction import mask
 from judgeloop_common.response import with_prefill
 from judgeloop_common.routing import resolve_task
+from judgeloop_common.service.pacing import Pacer
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge import schemas
 from judgeloop_judge.backends.base import JudgePrompt
@@ -51,6 +52,7 @@ class Judge:
         self.spending = factory.cap
         self._max_queue = config.max_queue
         self._held = 0
+        self._pacer = Pacer()
         self._logged: dict[object, float] = {}
         self._metrics.samples.set_function(lambda: self._held)
         for name in self.tasks:
@@ -104,7 +106,11 @@ class Judge:
         dropout_seed = None if request.no_dropout else request.dropout_seed
         original = parse_object(request.original_json, "original_json") if request.original_json else {}
         row = JudgeRow(request.prompt, reference, extra, request.images, dropout_seed, original)
-        group = ResponseGroup(row, request.responses, request.fresh, request.keep_order, request.explain)
+        # `max` also turns NaN into 0.
+        needed_at = clock.now() + max(0, request.slack_seconds) if request.HasField("slack_seconds") else None
+        group = ResponseGroup(
+            row, request.responses, request.fresh, request.keep_order, request.explain, needed_at
+        )
         return await self.score_group(request.task, group)
 
     async def score_group(self, task_name: str | None, group: ResponseGroup) -> list[pb.Verdict]:
@@ -135,10 +141,13 @@ class Judge:
     async def _judge(self, task: ServedTask, inputs: GraderInput, floor: float | None) -> pb.Verdict:
         """Grade one response, and make a verdict of however that ends. A rejected one scores `floor`."""
         started = clock.now()
+        await self._pacer.wait(len(inputs.row.prompt) + len(inputs.response.text))
         try:
             verdict = await _grade(task, inputs)
         except Rejected as rejection:
             verdict = pb.Verdict(status=pb.VERDICT_STATUS_REJECTED, score=floor, reason=str(rejection))
+            if rejection.said:
+                verdict.rationale_json = json.dumps(mask(rejection.said))
             if floor is None:
                 verdict = _failed_verdict(Failed(pb.FAILURE_NO_VERDICT, f"{rejection}: {_NO_FLOOR}"))
         except Failed as failure:
@@ -168,7 +177,8 @@ class Judge:
         if status != "scored" and now > self._logged.get(kind, -math.inf) + _LOG_SECONDS:
             self._logged[kind] = now
             sample = f" {inputs.response.id[:100]!r}" if inputs.response.id else ""
-            log.warning("Sample%s of `%s` %s: %s", sample, name, status, verdict.reason)
+            why = f"{verdict.reason} {verdict.rationale_json}".strip()
+            log.warning("Sample%s of `%s` %s: %s", sample, name, status, why)
         return verdict
 
 

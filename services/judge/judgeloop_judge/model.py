@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from judgeloop_common import clock
 from judgeloop_common.recipe.backends import BackendConfig
@@ -19,17 +19,13 @@ from judgeloop_judge.cache import VerdictCache
 from judgeloop_judge.cost_tracker import CostTracker
 from judgeloop_judge.grading import Failed, GraderInput, Rejected, add_usage
 from judgeloop_judge.metrics import Metrics
-from judgeloop_judge.schemas import conforms
+from judgeloop_judge.rejections import RecentBlocks, blame
+from judgeloop_judge.schemas import as_sent, conforms
 from judgeloop_judge.steering import Steering
 
-Prompt = TypeVar("Prompt")
 Send = Callable[[CallContext], Awaitable[Any]]
 
 EMBEDDED_TAKES_NO_IMAGES = f"An embedded judge takes no images. {TEXT_ONLY}"
-_NO_ROOM = (
-    "The row is too long for the judge's model even without the response. Shorten its prompt or rubric, "
-    "lower max_output_tokens, or use a model with a longer context."
-)
 
 
 def _digest(value: Any) -> bytes:
@@ -100,6 +96,7 @@ class JudgeModel:
         self._costs = costs
         self._metrics = metrics
         self._shared_calls: dict[object, _SharedCall] = {}
+        self._blocks = RecentBlocks()
         self._request_defaults: dict[str, Any] = {}
         self._slots: AbstractAsyncContextManager[None] = nullcontext()
 
@@ -123,7 +120,7 @@ class JudgeModel:
     ) -> Any:
         """Return the model's output: parsed JSON that conforms to the prompt's schema.
 
-        `without_response` is sent if the prompt overflows, to learn whether the response is to blame. By
+        `without_response` is sent if the prompt is rejected, to learn whether the response is to blame. By
         default it is the prompt without its `judged` text. The images of `inputs` are added here, unless
         `images` brings those of several responses. So are the user's instructions and examples. The user's
         template, if there is one, gets `variables`, with the `judged` text as the default `response`.
@@ -140,7 +137,7 @@ class JudgeModel:
         shared, judged = self._images(inputs)
         whole = replace(prompt, shared_images=shared, judged_images=judged if images is None else images)
         without_response = replace(without_response, shared_images=shared, judged_images={})
-        return await _attribute_overflow(ask, whole, without_response)
+        return await blame(ask, whole, without_response, inputs.row)
 
     async def estimate(
         self, questions: Sequence[str], inputs: GraderInput, without_response: Sequence[str] = ()
@@ -160,7 +157,7 @@ class JudgeModel:
             return self._ask(questions, inputs, send, answers_each)
 
         if without_response:
-            return list(await _attribute_overflow(ask, questions, without_response))
+            return list(await blame(ask, questions, without_response, inputs.row))
         return list(await ask(questions))
 
     async def classify(self, prompt: str, response: str, inputs: GraderInput) -> dict[str, list[float]]:
@@ -172,7 +169,7 @@ class JudgeModel:
             send = partial(cast(Classifier, self._backend).classify, prompt, response)
             return self._ask([prompt, response], inputs, send, lambda found: isinstance(found, dict))
 
-        return dict(await _attribute_overflow(ask, response, ""))
+        return dict(await blame(ask, response, "", inputs.row))
 
     def _images(self, inputs: GraderInput) -> tuple[Mapping[str, bytes], Mapping[str, bytes]]:
         """Return the images of the row's prompt and of the response, as far as this grader shows them."""
@@ -206,7 +203,7 @@ class JudgeModel:
             self._metrics.reused.labels(self._settings.task, "merged").inc()
         else:
             usage = pb.Usage()
-            fetching = self._fetch(key, send, is_valid, usage, note_reply)
+            fetching = self._fetch(key, send, is_valid, usage, note_reply, inputs.group.needed_at)
             shared_call = _SharedCall(asyncio.create_task(fetching), usage)
             self._shared_calls[call_key] = shared_call
         shared_call.waiters += 1
@@ -228,16 +225,15 @@ class JudgeModel:
         is_valid: Callable[[Any], bool],
         total: pb.Usage,
         note_reply: Callable[[str], None],
+        needed_at: float | None,
     ) -> Any:
         """Return the cached output, or else call the backend and cache its output. Usage goes to `total`."""
         settings = self._settings
         if key and (cached := await self._cache.get(key, is_valid)) is not None:
             self._metrics.reused.labels(settings.task, "cache").inc()
             return cached
-
-        def charge(usage: pb.Usage) -> None:
-            self._costs.charge(usage)
-            add_usage(total, usage)
+        if key and (block := self._blocks.get(key)):
+            raise block
 
         call = CallContext(
             task=settings.task,
@@ -246,7 +242,8 @@ class JudgeModel:
             max_retries=settings.max_retries,
             max_output_tokens=settings.max_output_tokens,
             costs=self._costs,
-            charge=charge,
+            usage=total,
+            needed_at=needed_at,
             request_defaults=self._request_defaults,
             logprobs=self.gives_probabilities,
             note_reply=note_reply,
@@ -257,6 +254,10 @@ class JudgeModel:
         except TimeoutError:
             late = f"No verdict within judge.deadline_seconds ({settings.deadline_seconds:g} s)."
             raise Failed(pb.FAILURE_UNAVAILABLE, late) from None
+        except Rejected as rejection:
+            if key:
+                self._blocks.add(key, rejection)
+            raise
         if key:
             self._cache.put(key, output)
         return output
@@ -268,9 +269,9 @@ def _model_call(model: str, prompt: Any) -> pb.ModelCall:
         return pb.ModelCall(model=model, user=filter(None, prompt))
     parts = [prompt["shared"], *prompt["shared_images"], prompt["judged"], *prompt["judged_images"]]
     user = "\n\n".join(filter(None, parts))
-    return pb.ModelCall(
-        model=model, system=prompt["instructions"], user=[user], schema_json=json.dumps(prompt["schema"])
-    )
+    system = JudgePrompt(prompt["instructions"], "", "", prompt["schema"]).system_message
+    schema_json = json.dumps(as_sent(prompt["schema"]))
+    return pb.ModelCall(model=model, system=system, user=[user], schema_json=schema_json)
 
 
 def _note(call: pb.ModelCall, reply: str) -> None:
@@ -279,26 +280,3 @@ def _note(call: pb.ModelCall, reply: str) -> None:
 
 def _ignore(reply: str) -> None:
     pass
-
-
-async def _attribute_overflow(
-    ask: Callable[[Prompt], Awaitable[Any]], whole: Prompt, without_response: Prompt
-) -> Any:
-    """Ask, and count an overflow as the response's fault only if the prompt fits without the response.
-
-    Only the model knows its tokenizer and its context, so it is asked. The cache makes that once a row.
-    """
-    try:
-        return await ask(whole)
-    except Rejected as rejection:
-        if str(rejection) != "too_long":
-            raise
-    try:
-        await ask(without_response)
-    except Rejected as rejection:
-        if str(rejection) == "too_long":
-            raise Failed(pb.FAILURE_NO_VERDICT, _NO_ROOM) from None
-    except Failed as failure:
-        if failure.failure != pb.FAILURE_NO_VERDICT:  # a poor output still shows that the prompt fits
-            raise
-    raise Rejected("too_long")

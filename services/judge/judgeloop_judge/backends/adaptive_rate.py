@@ -20,6 +20,7 @@ _MEMORY = 0.97
 """The share of calls refused is a moving average, which decays by this factor with each call."""
 _LIMITED, _OVERLOADED = 0.4, 0.2
 """These are shares of recent calls refused. A lower one may have nothing to do with our rate."""
+_SHORTEST_RUN = 3
 REFUSALS_WHEN_EXHAUSTED = 5
 """After so many refusals in a row the quota is used up for now, which says no more about its rate."""
 
@@ -27,8 +28,9 @@ REFUSALS_WHEN_EXHAUSTED = 5
 class AdaptiveRate:
     """Estimates the calls a second that an endpoint takes, by multiplicative increase and decrease.
 
-    `rate` starts high. Once refusals show a limit, it is set to what the endpoint was measured to accept, and
-    `learnt` becomes true. It then grows quickly until the next refusal, and slowly after that.
+    `rate` starts high, and then only limits how fast the calls in flight grow. Once refusals show a limit,
+    it is set to what the endpoint was measured to accept, and `learnt` becomes true. It then grows quickly
+    until the next refusal, and slowly after that.
     """
 
     def __init__(self) -> None:
@@ -37,6 +39,7 @@ class AdaptiveRate:
         self._accepted_at: deque[float] = deque(maxlen=1000)
         self._refused_share = 0.0
         self._limit_found = False
+        self._had_a_run = False
         self._searching = True
         self._calls_since_refusal = 0
         self._longest_wait = 0.0
@@ -50,7 +53,7 @@ class AdaptiveRate:
         self._accepted_at.append(now)
         self._refused_share *= _MEMORY
         self._calls_since_refusal += 1
-        if self._in_use(now):
+        if self.learnt and self._in_use(now):
             # Going longer than a provider's window without a refusal means that its limit has gone up.
             steady = _STEADY_GROWTH * (1 + (self._calls_since_refusal / self._window_calls) ** 2)
             self.rate *= 1 + (_SEARCH_GROWTH if self._searching else min(steady, _SEARCH_GROWTH))
@@ -65,8 +68,8 @@ class AdaptiveRate:
         self._window_calls = max(100, self.rate * min(2 * self._longest_wait, 60))
         if not sent_at_learnt_rate:
             self._limit_found |= self._refused_share > _LIMITED or in_a_row >= REFUSALS_WHEN_EXHAUSTED
-            if self._accepted_at:
-                self._accepted_at.pop()
+            self._limit_found |= self._had_a_run
+            self._withdraw()
         elif in_a_row < REFUSALS_WHEN_EXHAUSTED:
             self._searching = False
             if self._refused_share > _OVERLOADED:
@@ -74,6 +77,16 @@ class AdaptiveRate:
                 self._floor = min(self._floor, self.rate)
             else:  # refusals that come at any rate, as under a quota shared with others, must not halt us
                 self.rate = max(self.rate * _CUT, self._floor)
+
+    def refused_as_full(self, in_a_row: int) -> None:
+        """Record a 429 that is put down to concurrency. If that proves wrong, it counts here after all."""
+        self._had_a_run |= in_a_row >= _SHORTEST_RUN
+        self._withdraw()
+
+    def _withdraw(self) -> None:
+        """Do not count the latest call as accepted."""
+        if self._accepted_at:
+            self._accepted_at.pop()
 
     def _in_use(self, now: float) -> bool:
         """Return whether calls come nearly at the rate. One that has not been tested must not grow."""

@@ -2,6 +2,7 @@
 classifies.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.cost_tracker import CostTracker
-from judgeloop_judge.schemas import Schema
+from judgeloop_judge.grading import add_usage
+from judgeloop_judge.schemas import Schema, describe
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class JudgePrompt:
     """
 
     instructions: str
-    """The system message is the same for every call of the grader."""
+    """These are the same for every call of the grader."""
     shared: str
     """This text is the same for every response of a group, such as the criteria and the row's prompt."""
     judged: str
@@ -30,6 +32,19 @@ class JudgePrompt:
     shared_images: Mapping[str, bytes] = field(default_factory=dict)
     """Images are keyed by their captions. These follow `shared`, as `judged_images` follow `judged`."""
     judged_images: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def system_message(self) -> str:
+        """The instructions, followed by the format that the schema asks for."""
+        return f"{self.instructions}\n\n{describe(self.schema)}"
+
+    @property
+    def prefix_key(self) -> str:
+        """A name for all that precedes the response. Calls with the same one can share a prompt cache."""
+        digest = hashlib.sha256(f"{self.system_message}\0{self.shared}".encode(errors="replace"))
+        for image in self.shared_images.values():
+            digest.update(image)
+        return digest.hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -44,14 +59,21 @@ class CallContext:
     max_output_tokens: int
     costs: CostTracker
     """Each attempt at an API reserves its cost here."""
-    charge: Callable[[pb.Usage], None]
-    """The backend calls this after each attempt, however it ended."""
+    usage: pb.Usage
+    """What all attempts have used so far."""
+    needed_at: float | None = None
+    """Up to this time the caller loses nothing by waiting. None if it did not say."""
     request_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The grader wants these fields in the request, where the backend's settings do not give them."""
     logprobs: bool = False
     """If set, each choice in the output must come with the probabilities of its alternatives."""
     note_reply: Callable[[str], None] = lambda _: None
     """The backend calls this with the model's raw text, each time that it gets one."""
+
+    def charge(self, usage: pb.Usage, tier: str | None = None, *, given_up: bool = False) -> None:
+        """Count an attempt, however it ended, at the prices of its service tier."""
+        self.costs.charge(usage, tier, given_up=given_up)
+        add_usage(self.usage, usage)
 
 
 class Backend(Protocol):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from judgeloop_common import clock
+from judgeloop_common.service.pacing import WEIGHT_PER_TURN
 from judgeloop_judge.backends.faults import Fault
 from judgeloop_judge.backends.rate_limiter import RateLimiter, Ticket
 
@@ -41,13 +42,13 @@ class Dispatcher:
         self._admitted_this_turn = 0
         self._loop = asyncio.get_running_loop()
 
-    async def acquire(self, tokens: int, preferred: int, *, is_retry: bool) -> EndpointSlot:
+    async def acquire(self, tokens: int, preferred: int, *, has_waited: bool) -> EndpointSlot:
         """Wait until an endpoint can take a call of this many tokens.
 
-        A retry goes to the head of the queue.
+        One that `has_waited` already, as a retry has, goes to the head of the queue.
         """
         waiter = _Waiter(tokens, preferred, self._loop.create_future())
-        if is_retry:
+        if has_waited:
             self._queue.appendleft(waiter)
         else:
             self._queue.append(waiter)
@@ -72,10 +73,17 @@ class Dispatcher:
 
     def fail_waiting(self, fault: Fault) -> None:
         """Raise the fault of the call that was tried in every waiting call, without sending them."""
-        while self._queue:
-            admitted = self._queue.popleft().admitted
+        waiters, self._queue = self._queue, deque()
+        self._fail_in_turns(waiters, fault)
+
+    def _fail_in_turns(self, waiters: deque[_Waiter], fault: Fault) -> None:
+        """Fail a few in each turn of the event loop, which a full queue would hold up for many seconds."""
+        for _ in range(min(len(waiters), WEIGHT_PER_TURN)):
+            admitted = waiters.popleft().admitted
             if not admitted.done():
                 admitted.set_exception(Fault(fault.kind, str(fault), fault.retry_after))
+        if waiters:
+            self._loop.call_soon(self._fail_in_turns, waiters, fault)
 
     def _enter(self, tokens: int, preferred: int, allow_half_open: bool = True) -> EndpointSlot | None:
         now = clock.now()

@@ -1,93 +1,42 @@
-"""Makes one attempt at one endpoint: its credentials, the SDK's client, and a timeout on the whole."""
+"""Makes one attempt at one endpoint, in the dialect that it takes, and charges for it however it ends."""
 
 import asyncio
 import json
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
 import httpx2
 import openai
 
-from judgeloop_common.errors import InputError, require_extra, summarize
-from judgeloop_common.recipe.backends import Endpoint, OpenAIBackend
+from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.redaction import mask_known
 from judgeloop_common.service.auth import is_loopback
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_judge.backends.base import CallContext, JudgePrompt
+from judgeloop_judge.backends.credentials import Credential, without_secret
+from judgeloop_judge.backends.dialect import Dialect
 from judgeloop_judge.backends.faults import Fault, FaultKind, classify
-from judgeloop_judge.backends.urls import Route, variable
-from judgeloop_judge.backends.wire import read_output, read_usage, request_body
+from judgeloop_judge.backends.prompt_cache import PromptCache
+from judgeloop_judge.backends.replies import read_output
+from judgeloop_judge.backends.token_counts import (
+    prompt_tokens,
+    read_usage,
+    require_whole_prompt,
+    shared_tokens,
+)
+from judgeloop_judge.backends.urls import Route
+from judgeloop_judge.backends.wire import request_body
 from judgeloop_judge.grading import Rejected
 
 _CONNECT_SECONDS = 10
-_MAX_MESSAGE = 500
-_TOKENS_PER_IMAGE = 1000
-"""This guess serves rate limiting, and calls whose usage is never reported."""
-_MOST_TOKENS_PER_IMAGE = 16_384
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-
-
-@dataclass(frozen=True)
-class Credential:
-    """A function that returns the current key or token, and the header in which to send it."""
-
-    secret: Callable[[], Awaitable[str]] = field(repr=False)
-    header: str = "Authorization"
-
-    @classmethod
-    def fixed(cls, secret: str, header: str = "Authorization") -> "Credential":
-        async def give() -> str:
-            return secret
-
-        return cls(give, header)
-
-
-async def find_credential(
-    config: OpenAIBackend, endpoint: Endpoint, route: Route, stack: AsyncExitStack
-) -> Credential:
-    """Return the endpoint's key from the environment, or a source of Entra ID tokens that `stack` closes."""
-    if config.auth == "entra":
-        return await _entra(config.entra_scope, stack)
-    name = endpoint.api_key_env or route.key_variable
-    header = "api-key" if route.dated else "Authorization"
-    if name == "AZURE_OPENAI_API_KEY" and not variable(name) and variable("AZURE_OPENAI_AD_TOKEN"):
-        name, header = "AZURE_OPENAI_AD_TOKEN", "Authorization"
-    key = variable(name)
-    if key is None and name != "JUDGE_API_KEY":
-        # Somebody who put the key itself in `api_key_env` must not find it in the log.
-        shown = name if re.fullmatch(r"[A-Z][A-Z_\d]*", name) else "the variable that api_key_env names"
-        raise InputError(f"The judge's model at {route.name} needs a key. Set {shown}, or use --env-file.")
-    if key and not re.fullmatch(r"[!-~]+", key):
-        raise InputError(f"{name} holds a space or a character that no key has. Copy the key again.")
-    return Credential.fixed(key or "", header)
-
-
-async def _entra(scope: str, stack: AsyncExitStack) -> Credential:
-    for module in ("azure", "azure.identity"):
-        require_extra("azure", module, "Entra ID")
-    from azure.core.exceptions import AzureError, ClientAuthenticationError
-    from azure.identity.aio import DefaultAzureCredential, get_bearer_token_provider
-
-    provider = get_bearer_token_provider(await stack.enter_async_context(DefaultAzureCredential()), scope)
-    signed_in = False
-
-    async def token() -> str:
-        nonlocal signed_in
-        try:
-            fresh: str = await provider()
-        except AzureError as error:
-            # The library reports an unreachable Entra as a failed sign-in too.
-            denied = isinstance(error, ClientAuthenticationError) and not signed_in
-            kind = FaultKind.DENIED if denied else FaultKind.OUTAGE
-            raise Fault(kind, f"needs an Entra ID token: {summarize(error)}") from None
-        signed_in = True
-        return fresh
-
-    return Credential(token)
+_MAX_MESSAGE = 600
+_KEY_HEADER = re.compile(r'AzureApiManagementKey .*name="([\w-]+)"')
+"""When API Management misses its key, it names the header in which it wants it."""
 
 
 class _ClientOfOtherServer(openai.AsyncOpenAI):
@@ -110,98 +59,155 @@ class EndpointClient:
         config: OpenAIBackend,
         route: Route,
         credential: Credential,
-        http: httpx2.AsyncClient | None = None,
+        prompt_cache: PromptCache,
+        own_server: httpx2.AsyncClient | None = None,
     ) -> None:
+        """`own_server` reaches a server that the judge has started itself."""
         self.route = route
         self._config = config
         self._credential = credential
-        self._refuses_temperature = False
+        self._prompt_cache = prompt_cache
+        self._is_own_server = own_server is not None
+        self._dialect = Dialect(key_header=credential.header)
         self._last_output_tokens = 0
+        self._tokens_per_estimated = 1.0
+        self._timeouts: dict[asyncio.Timeout, float] = {}
         client_class = openai.AsyncOpenAI if route.is_openai else _ClientOfOtherServer
         self._client = client_class(
             api_key="set-for-each-call",
             base_url=route.url.partition("?")[0],
             max_retries=0,
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            http_client=http or _http_client(route),
+            http_client=own_server or _http_client(route),
         )
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def attempt(self, prompt: JudgePrompt, call: CallContext) -> Any:
-        """Return an output that conforms to the schema, or raise `Fault` or `Rejected`.
+    async def attempt(self, prompt: JudgePrompt, call: CallContext, flex_seconds: float = 0) -> Any:
+        """Return an output that conforms to the schema, or raise `Fault` or `Rejected`. Either way, charge.
 
-        Either way, charge.
+        With `flex_seconds`, it asks the flex tier and waits that long.
         """
         # Until it says otherwise, the provider has read the call, and bills for an answer like the last.
-        usage = pb.Usage(calls=1, input_tokens=prompt_tokens(prompt), output_tokens=self._last_output_tokens)
-        secret = ""
+        is_warm = self._prompt_cache.is_warm(prompt)
+        usage, tier = self._likely_usage(prompt, is_warm), "flex" if flex_seconds else None
+        secret, reply, seconds = "", None, flex_seconds or call.timeout_seconds
         try:
-            async with asyncio.timeout(call.timeout_seconds):
+            async with self._timeout(seconds):
                 try:
                     secret = await self._credential.secret()
-                    reply = await self._post(prompt, call, secret)
+                    reply = await self._post(prompt, call, secret, on_flex=bool(flex_seconds))
                 except (Fault, Rejected):
-                    usage.input_tokens = usage.output_tokens = 0
+                    usage = pb.Usage(calls=1)
                     raise
+            tier = reply.get("service_tier") if isinstance(reply, dict) else None
             usage.output_tokens = len(str(reply)) // 4  # for a server that reports none
-            usage = read_usage(reply) or usage
+            reported = read_usage(reply)
+            usage = reported or usage
+            usage.flex_calls = int(tier == "flex")
             self._last_output_tokens = usage.output_tokens
+            if reported:
+                require_whole_prompt(prompt, reply, reported.input_tokens)
+                self._prompt_cache.answered(prompt, reported, was_warm=is_warm)
+                self._learn(prompt, call, reported)
             return read_output(self.route, reply, prompt.schema, call)
         except TimeoutError:
-            late = f"{self.route.name} did not answer within {call.timeout_seconds:g} s."
-            raise Fault(FaultKind.LOST, late) from None
+            raise Fault(FaultKind.LOST, f"{self.route.name} did not answer within {seconds:g} s.") from None
         except Fault as fault:
-            message = str(fault).replace(secret, "[key]") if secret else str(fault)
-            message = " ".join(mask_known(message)[:_MAX_MESSAGE].split())
-            raise Fault(fault.kind, f"{self.route.name} {message}", fault.retry_after) from None
+            raise Fault(fault.kind, self._quote(str(fault), secret), fault.retry_after) from None
+        except Rejected as rejection:
+            raise Rejected(str(rejection), self._quote(rejection.said, secret)) from None
         finally:
-            call.charge(usage)
+            call.charge(usage, tier, given_up=reply is None)
 
-    async def _post(self, prompt: JudgePrompt, call: CallContext, secret: str) -> Any:
-        headers: dict[str, Any] = {"Authorization": f"Bearer {secret}" if secret else openai.omit}
-        if self._credential.header != "Authorization":
-            headers = {"Authorization": openai.omit, self._credential.header: secret}
-        try:
-            reply = await self._send(prompt, call, headers)
-        except openai.APIStatusError as error:
-            raise classify(error.status_code, _json(error.response), error.response.headers) from None
-        except (openai.APIConnectionError, aiohttp.ClientError) as error:
-            raise Fault(
-                FaultKind.OUTAGE, f"cannot be reached: {summarize(error.__cause__ or error)}"
-            ) from None
-        return _json(reply)
+    @asynccontextmanager
+    async def _timeout(self, seconds: float) -> AsyncIterator[None]:
+        """Limit an attempt. On our own server the time starts again whenever another call is answered.
 
-    async def _send(self, prompt: JudgePrompt, call: CallContext, headers: dict[str, Any]) -> httpx2.Response:
-        """Post the prompt, and drop a grader's own temperature if the model refuses it, as reasoning models
-        do.
-
-        A deployment's name does not reveal its model, so the only way to know is to ask.
+        That server queues what it has no room for, and a call that is cancelled there only goes to the back.
         """
+        async with asyncio.timeout(seconds) as timeout:
+            self._timeouts[timeout] = seconds
+            try:
+                yield
+            finally:
+                del self._timeouts[timeout]
+        if self._is_own_server:
+            now = asyncio.get_running_loop().time()
+            for other, its_seconds in self._timeouts.items():
+                if not other.expired():
+                    other.reschedule(now + its_seconds)
 
-        def body(**changes: Any) -> dict[str, Any]:
-            defaults = {**call.request_defaults, **changes}
-            return request_body(
-                self._config, self.route, prompt, call.max_output_tokens, defaults, logprobs=call.logprobs
-            )
+    def _likely_usage(self, prompt: JudgePrompt, is_warm: bool) -> pb.Usage:
+        cached = shared_tokens(prompt) if is_warm and self._prompt_cache.has_hit else 0
+        return pb.Usage(
+            calls=1,
+            input_tokens=round(prompt_tokens(prompt) * self._tokens_per_estimated),
+            cached_tokens=round(cached * self._tokens_per_estimated),
+            output_tokens=self._last_output_tokens,
+        )
 
-        async def post(body: dict[str, Any]) -> httpx2.Response:
+    def _learn(self, prompt: JudgePrompt, call: CallContext, usage: pb.Usage) -> None:
+        """Note what a reply's usage shows about the server."""
+        if usage.input_tokens and not (prompt.shared_images or prompt.judged_images):
+            self._tokens_per_estimated = usage.input_tokens / max(prompt_tokens(prompt), 1)
+        if usage.cache_write_tokens:
+            self._dialect = replace(self._dialect, bills_cache_writes=True)
+        if usage.output_tokens - usage.reasoning_tokens > call.max_output_tokens:
+            self._dialect = replace(self._dialect, overran_limit=True)
+
+    def _quote(self, said: str, secret: str) -> str:
+        """Return what the provider said as one line without secrets, after the endpoint's name."""
+        line = " ".join(mask_known(without_secret(said, secret))[:_MAX_MESSAGE].split())
+        return f"{self.route.name} {line}"
+
+    async def _post(self, prompt: JudgePrompt, call: CallContext, secret: str, *, on_flex: bool) -> Any:
+        """Post the prompt, and again without each thing that the server refuses. Return the reply's JSON."""
+
+        def body_in(dialect: Dialect) -> dict[str, Any]:
+            return request_body(self._config, self.route, dialect, prompt, call, on_flex=on_flex)
+
+        dialect = self._dialect
+        while True:
+            body = body_in(dialect)
+            try:
+                reply = await self._send(body, dialect.key_header, secret)
+            except openai.APIStatusError as error:
+                problem = classify(error.status_code, _content(error.response), error.response.headers)
+                if header := self._wanted_key_header(error.response, dialect):
+                    dialect = replace(dialect, key_header=header)
+                    continue
+                simpler = dialect.simpler(str(problem), prompt.schema) if _is_refusal(problem) else []
+                if (changed := next((each for each in simpler if body_in(each) != body), None)) is None:
+                    raise problem from None
+                dialect = changed
+            else:
+                # Only now, since an error may merely have quoted the prompt.
+                self._dialect = self._dialect.joined(dialect)
+                return _content(reply)
+
+    def _wanted_key_header(self, refusal: httpx2.Response, dialect: Dialect) -> str | None:
+        wanted = _KEY_HEADER.match(refusal.headers.get("www-authenticate", ""))
+        is_untried = self._config.auth == "key" and dialect.key_header == self._credential.header
+        return wanted[1] if wanted and is_untried and wanted[1] != dialect.key_header else None
+
+    async def _send(self, body: dict[str, Any], key_header: str, secret: str) -> httpx2.Response:
+        headers: dict[str, Any] = {"Authorization": f"Bearer {secret}" if secret else openai.omit}
+        if key_header != "Authorization":
+            headers = {"Authorization": openai.omit, key_header: secret}
+        try:
             # `post` skips the typed methods' costly conversions, and their guesses about odd replies.
             return await self._client.post(
                 self.route.url, body=body, cast_to=httpx2.Response, options={"headers": headers}
             )
+        except (openai.APIConnectionError, aiohttp.ClientError) as error:
+            cause = summarize(error.__cause__ or error)
+            raise Fault(FaultKind.OUTAGE, f"cannot be reached: {cause}") from None
 
-        first = body(temperature=None) if self._refuses_temperature else body()
-        try:
-            return await post(first)
-        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            second = body(temperature=None)
-            if second == first or "temperature" not in error.response.text.lower():
-                raise
-        reply = await post(second)
-        self._refuses_temperature = True  # only now, since an error may merely have quoted the prompt
-        return reply
+
+def _is_refusal(problem: Fault | Rejected) -> bool:
+    return isinstance(problem, Fault) and problem.kind in (FaultKind.REFUSED, FaultKind.MISCONFIGURED)
 
 
 def _http_client(route: Route) -> httpx2.AsyncClient:
@@ -217,31 +223,9 @@ def _http_client(route: Route) -> httpx2.AsyncClient:
         raise InputError("HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY holds no valid URL.") from None
 
 
-def prompt_tokens(prompt: JudgePrompt) -> int:
-    """Estimate the prompt's input tokens, at four characters each."""
-    images = len(prompt.shared_images) + len(prompt.judged_images)
-    return (
-        len(prompt.instructions) + len(prompt.shared) + len(prompt.judged)
-    ) // 4 + images * _TOKENS_PER_IMAGE
-
-
-def usage_bound(config: OpenAIBackend, prompt: JudgePrompt, max_output_tokens: int) -> pb.Usage:
-    """Return the most that one call can use.
-
-    No token is shorter than a byte, and `extra_body` may ask for more.
-    """
-    text = f"{prompt.instructions}{prompt.shared}{prompt.judged}{prompt.schema}"
-    images = len(prompt.shared_images) + len(prompt.judged_images)
-    asked = {key: value for key, value in config.extra_body.items() if isinstance(value, int)}
-    output = max(max_output_tokens, *(asked.get(key, 0) for key in _OUTPUT_LIMITS))
-    return pb.Usage(
-        input_tokens=len(text.encode(errors="replace")) + images * _MOST_TOKENS_PER_IMAGE,
-        output_tokens=output * max(asked.get("n", 1), 1),
-    )
-
-
-def _json(reply: httpx2.Response) -> Any:
+def _content(reply: httpx2.Response) -> Any:
+    """Return the reply's JSON, or else its text."""
     try:
         return json.loads(reply.content)
     except (ValueError, RecursionError):
-        return None
+        return reply.text

@@ -1,11 +1,11 @@
 """Sends another copy of a call that is slower than nearly all before it, since it holds up a whole group."""
 
 import asyncio
-from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TypeVar
 
 from judgeloop_common import clock
+from judgeloop_judge.backends.latency import Latencies
 
 T = TypeVar("T")
 
@@ -20,11 +20,11 @@ class HedgePolicy:
     """Learns after how long a task's call counts as slow, and allows one hedge for every ten answers."""
 
     def __init__(self) -> None:
-        self._history: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=200))
+        self.latencies = Latencies()
         self._credit = 0
 
     def record(self, task: str, seconds: float) -> None:
-        self._history[task].append(seconds)
+        self.latencies.record(task, seconds)
         self._credit = min(self._credit + 1, _CALLS_PER_HEDGE * _MAX_SAVED_HEDGES)
 
     def delay(self, task: str) -> float | None:
@@ -32,11 +32,8 @@ class HedgePolicy:
 
         The margin keeps mere jitter from counting as a tail.
         """
-        history = sorted(self._history[task])
-        if len(history) < _MIN_HISTORY:
-            return None
-        percentile_90 = history[len(history) * 9 // 10]
-        return max(_MARGIN * percentile_90, _MIN_DELAY_SECONDS)
+        percentile_90 = self.latencies.percentile(task, 90, least_calls=_MIN_HISTORY)
+        return None if percentile_90 is None else max(_MARGIN * percentile_90, _MIN_DELAY_SECONDS)
 
     @property
     def affordable(self) -> bool:

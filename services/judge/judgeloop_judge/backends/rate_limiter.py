@@ -4,12 +4,15 @@ import math
 from typing import NamedTuple
 
 from judgeloop_judge.backends.adaptive_rate import REFUSALS_WHEN_EXHAUSTED, AdaptiveRate
+from judgeloop_judge.backends.concurrency_limit import ConcurrencyLimit
 
 FAULTS_TO_OPEN_CIRCUIT = 10
 HALF_OPEN_SECONDS = 2.0
 """While the circuit is open, one call is let through this often, to see if the endpoint has recovered."""
 DENIAL_SECONDS = 60.0
 """An endpoint that has answered before must deny calls for this long before that counts as final."""
+NO_QUOTA_SECONDS = 180.0
+"""A throttle ends within a minute. An endpoint that says "no quota" for this long has an empty account."""
 _DENIALS_TO_BELIEVE = 3
 _REFUSALS_TO_CAP = 3
 _CAP_GROWTH = 0.25
@@ -55,10 +58,12 @@ class RateLimiter:
         self.in_flight = 0
         self.cap = float(max_concurrency)
         self.adaptive_rate = AdaptiveRate()
+        self.concurrency = ConcurrencyLimit()
         self._max_concurrency = max_concurrency
         self._call_seconds = _seconds_per_unit(requests_per_minute)
         self._token_seconds = _seconds_per_unit(tokens_per_minute)
         self._next_call = -math.inf
+        self._next_within_quota = -math.inf
         self._paused_until = -math.inf
         self._next_half_open_call = -math.inf
         self._entered = 0
@@ -68,6 +73,7 @@ class RateLimiter:
         self._denials = 0
         self._has_answered = False
         self._denied_since = math.inf
+        self._no_quota_since = math.inf
 
     @property
     def circuit_open(self) -> bool:
@@ -78,17 +84,24 @@ class RateLimiter:
         """Return the earliest time for the next call. It is infinite while another must end first."""
         if self.in_flight + 1 > self.cap:
             return math.inf
-        next_call_at = max(self._next_call, self._paused_until)
+        next_call_at = max(self._next_call, self._next_within_quota, self._paused_until)
+        if self.in_flight + 1 > self.concurrency.limit:
+            is_at_limit = self.in_flight == self.concurrency.limit
+            next_call_at = max(next_call_at, self.concurrency.next_probe_at if is_at_limit else math.inf)
         return max(next_call_at, self._next_half_open_call) if self.circuit_open else next_call_at
 
     def enter(self, now: float, tokens: int) -> Ticket:
         """Count a call of this many tokens as sent, and space the next one after it."""
         self.in_flight += 1
+        if self.in_flight > self.concurrency.limit:
+            self.concurrency.probe(now)
         self._entered += 1
         self._next_half_open_call = now + HALF_OPEN_SECONDS
         self.adaptive_rate.sent(now)
-        gap = max(1 / self.adaptive_rate.rate, self._call_seconds, tokens * self._token_seconds)
-        self._next_call = max(self._next_call, now - _TIMER_SLACK_SECONDS) + gap
+        earliest = now - _TIMER_SLACK_SECONDS
+        self._next_call = max(self._next_call, earliest) + 1 / self.adaptive_rate.rate
+        quota_used = max(self._call_seconds, tokens * self._token_seconds)
+        self._next_within_quota = max(self._next_within_quota, earliest) + quota_used
         return Ticket(self._entered, self.in_flight, self.adaptive_rate.learnt)
 
     def leave(self) -> None:
@@ -98,10 +111,14 @@ class RateLimiter:
         """Record an answer, which closes the circuit and lets the concurrency cap grow back."""
         self._faults = self._denials = 0
         self._has_answered = True
+        self._no_quota_since = math.inf
+        self.concurrency.answered()
+        if not self.adaptive_rate.learnt:  # the first rate only limits how fast the calls in flight grow
+            self._next_call -= 1 / self.adaptive_rate.rate
         self.cap = min(self._max_concurrency, self.cap + _CAP_GROWTH)
 
-    def throttled(self, now: float, ticket: Ticket, retry_after: float | None) -> None:
-        """Record a 429.
+    def throttled(self, now: float, ticket: Ticket, retry_after: float | None) -> bool:
+        """Record a 429, and return whether the endpoint is merely full, so that no other call need wait.
 
         The refused call always waits as asked, and others do unless the rate is nearly right.
         """
@@ -109,6 +126,11 @@ class RateLimiter:
         follows_a_refusal = ticket.serial == self._last_refused + 1
         self._refused_in_a_row = self._refused_in_a_row + 1 if follows_a_refusal else 1
         self._last_refused = ticket.serial
+        # A wait that is worked out, to the millisecond or over several seconds, comes from a quota.
+        may_be_full = retry_after in (None, 0, 1)
+        if may_be_full and self.concurrency.refused(now, ticket.in_flight, ticket.serial):
+            self.adaptive_rate.refused_as_full(self._refused_in_a_row)
+            return True
         self.adaptive_rate.refused(
             retry_after or 0, sent_at_learnt_rate=ticket.at_learnt_rate, in_a_row=self._refused_in_a_row
         )
@@ -121,6 +143,12 @@ class RateLimiter:
             self.pause(now + (wait / 4 if wait == 1 else wait))
         if ticket.at_learnt_rate and self._refused_in_a_row >= _REFUSALS_TO_CAP:
             self.cap = max(1, min(self.cap, ticket.in_flight - 1))  # it may be full, rather than hurried
+        return False
+
+    def lacks_quota(self, now: float) -> bool:
+        """Record a claim that there is no quota, and return whether it has lasted longer than a throttle."""
+        self._no_quota_since = min(self._no_quota_since, now)
+        return now >= self._no_quota_since + NO_QUOTA_SECONDS
 
     def denied(self, now: float) -> bool:
         """Record a denial, and return whether it is final.

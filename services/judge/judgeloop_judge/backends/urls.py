@@ -33,6 +33,7 @@ class Route:
     """This variable holds its key by default. One provider's key must never be sent to another."""
     dated: bool = False
     """Azure's routes with an api-version are dated, and take a key only in the `api-key` header."""
+    is_azure: bool = False
 
     @property
     def host(self) -> str:
@@ -41,6 +42,10 @@ class Route:
     @property
     def is_openai(self) -> bool:
         return _is_openai(self.host)
+
+    @property
+    def is_openai_or_azure(self) -> bool:
+        return self.is_openai or self.is_azure
 
     @property
     def name(self) -> str:
@@ -94,7 +99,8 @@ def find_route(endpoint: Endpoint, api: Api | None) -> Route:
         raise InputError(f"Name the judge's model at {host}: set judge.backend.model or {model_variable}.")
     if azure:
         path, query = _on_azure(path, query, dated, model if api == "chat" else None)
-    return Route(f"{origin}{path or '/v1'}{_PATHS[api]}{query}", api, model, f"{family}_API_KEY", dated)
+    url = f"{origin}{path or '/v1'}{_PATHS[api]}{query}"
+    return Route(url, api, model, f"{family}_API_KEY", dated, bool(azure))
 
 
 def _is_openai(host: str) -> bool:

@@ -39,7 +39,9 @@ class AbforgeBenchmarkGrader:
         result = _RESULT.search(inputs.response.text)
         pairs = parse_pairs(_BARE_LABEL.sub("- ", result[1] if result else inputs.response.text))
         items = [pair.shown() for pair in pairs]
-        judged = await self._matcher.grade(self._references(inputs.row), items, {"Subject": _SUBJECT}, inputs)
+        judged = await self._matcher.grade(
+            self._references(inputs.row), items, {"Subject": _SUBJECT}, inputs, every_item=True
+        )
         matches = [(entry["item"] or 0, entry["match"]) for entry in judged.rationale]
         recall = fmean(credits(matches, [1.0] * len(items)) or [0])
         specificity = judged.components.get("specificity", 0)

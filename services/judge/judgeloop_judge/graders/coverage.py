@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from judgeloop_common.errors import InputError
@@ -28,12 +29,13 @@ _INSTRUCTIONS = (
     '"yes" if it names one concrete thing, "partly" if it is broad, "no" if it would fit any case or '
     f"is an umbrella over several things. {GROUND_RULES}"
 )
+_CITED_ONLY = "Only cited items count, so in each reference's entry `specific` is about the item it cites."
 _BULLET = re.compile(r"^(?:[-*\u2022]|\d{1,3}[.)])[ \t]+", re.MULTILINE)
 
 
 def credits(matches: Sequence[tuple[int, float]], specificity: Sequence[float]) -> list[float]:
-    """Return what each reference earns, given the item that it cites (from 1; 0 is none) and how well it
-    matches.
+    """Return what each reference earns, given the item that it cites (from 1; 0 is none), how well that
+    matches, and how specific it is.
 
     An item counts for one reference only: the best match keeps it, and the earlier on a tie.
     """
@@ -42,7 +44,7 @@ def credits(matches: Sequence[tuple[int, float]], specificity: Sequence[float]) 
         if item and (item not in keeper or match > matches[keeper[item]][1]):
             keeper[item] = index
     return [
-        match * specificity[item - 1] if keeper.get(item) == index else 0.0
+        match * specificity[index] if keeper.get(item) == index else 0.0
         for index, (item, match) in enumerate(matches)
     ]
 
@@ -60,10 +62,13 @@ class Matcher:
         items: Sequence[str],
         background: Mapping[str, Any],
         inputs: GraderInput,
+        *,
+        every_item: bool = False,
     ) -> Grade:
         """Return the weighted mean of the references' credits.
 
-        The rationale has an entry for each reference. The component `specificity` is the items' mean.
+        The rationale has an entry for each reference. With `every_item`, those that no reference cites are
+        rated too, and the component `specificity` is their mean. The schema then varies with the response.
         """
         if len(items) > MAX_LISTED:
             raise Rejected("too_many_items")
@@ -74,14 +79,15 @@ class Matcher:
         numbered = "\n".join(f"item_{i}: {' '.join(item.split())}" for i, item in enumerate(items, 1))
         response = fence("items", numbered)
         prompt = JudgePrompt(
-            _INSTRUCTIONS,
+            _INSTRUCTIONS if every_item else f"{_INSTRUCTIONS} {_CITED_ONLY}",
             sections({**background, "References": listed}),
             f"# Items\n{response}",
-            _schema(len(references), len(items)),
+            _schema(len(references), len(items), every_item),
         )
         output = await self._model.write(prompt, inputs, response=response, criteria=listed)
         cited = [output[f"reference_{i + 1}"] for i in range(len(references))]
-        specificity = [LABEL_SCORES[output[f"item_{i + 1}"]["specific"]] for i in range(len(items))]
+        rated = [output.get(f"item_{entry['item']}", entry) for entry in cited]
+        specificity = [LABEL_SCORES[entry.get("specific", "no")] for entry in rated]
         earned = credits([(entry["item"], LABEL_SCORES[entry["match"]]) for entry in cited], specificity)
         rationale = [
             {
@@ -89,25 +95,30 @@ class Matcher:
                 "weight": reference.weight,
                 "item": entry["item"] or None,
                 "match": LABEL_SCORES[entry["match"]],
-                "specificity": specificity[entry["item"] - 1] if entry["item"] else None,
+                "specificity": specific if entry["item"] else None,
                 "score": score,
                 "reason": entry["reason"],
             }
-            for reference, entry, score in zip(references, cited, earned, strict=True)
+            for reference, entry, specific, score in zip(references, cited, specificity, earned, strict=True)
         ]
         total = math.fsum(entry["weight"] * entry["score"] for entry in rationale)
         possible = math.fsum(reference.weight for reference in references)
         lines = [*map(_describe, rationale), f"{total:.4g} of {possible:g} points = {total / possible:.4g}"]
-        components = {"specificity": math.fsum(specificity) / len(items)}
+        components = {}
+        if every_item:
+            labels = (output[f"item_{i + 1}"]["specific"] for i in range(len(items)))
+            components["specificity"] = fmean(LABEL_SCORES[label] for label in labels)
         return Grade(total / possible, components, rationale, "\n".join(lines))
 
 
-def _schema(references: int, items: int) -> schemas.Schema:
-    label, item_number = schemas.one_of(LABEL_SCORES), schemas.one_of(range(items + 1))
-    return schemas.numbered(
-        reference=(references, schemas.record({"reason": schemas.TEXT, "item": item_number, "match": label})),
-        item=(items, schemas.record({"specific": label})),
-    )
+def _schema(references: int, items: int, every_item: bool) -> schemas.Schema:
+    """Describe the verdict. Without `every_item`, what is sent is the same for any number of items."""
+    label = schemas.one_of(LABEL_SCORES)
+    match = {"reason": schemas.TEXT, "item": schemas.whole_number(0, items), "match": label}
+    if not every_item:
+        return schemas.numbered(reference=(references, schemas.record(match | {"specific": label})))
+    rating = schemas.record({"specific": label})
+    return schemas.numbered(reference=(references, schemas.record(match)), item=(items, rating))
 
 
 def _describe(entry: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from judgeloop_judge.backends.base import JudgePrompt
 from judgeloop_judge.graders.base import GraderContext
 from judgeloop_judge.graders.comparing import Shown, distinct_in_random_order, once_for_group, side_by_side
 from judgeloop_judge.graders.prompting import GROUND_RULES, background, sections
-from judgeloop_judge.grading import Failed, Grade, GraderInput, JudgeRow, Rejected
+from judgeloop_judge.grading import Failed, Grade, GraderInput, JudgeRow, Rejected, gather_to_the_end
 
 _TOP = 10
 _INSTRUCTIONS = (
@@ -39,6 +39,8 @@ class ListwiseGrader:
         if not shown.text.strip():
             return Grade(0.0, rationale="There is no answer.")
         entry = (await once_for_group(self, inputs, self._compare))[shown]
+        if isinstance(entry, Rejected):
+            raise entry
         score = entry["rating"] / _TOP
         return Grade(score, rationale=entry["reason"], arithmetic=f"{entry['rating']} / {_TOP} = {score:g}")
 
@@ -46,11 +48,35 @@ class ListwiseGrader:
         return Shown.of(response, self._config, self._model)
 
     async def _compare(self, inputs: GraderInput) -> dict[Shown, Any]:
-        """Return the rating of each distinct response. Equal ones are shown once, so they score alike."""
-        config = self._config
+        """Return the rating or the rejection of each distinct response. Equal ones are shown once."""
         distinct = distinct_in_random_order(map(self._shown, inputs.group.responses), inputs)
         if len(distinct) > MAX_CRITERIA:
             raise InputError(f"A listwise grader compares at most {MAX_CRITERIA} responses.")
+        try:
+            return await self._rate(distinct, inputs)
+        except Rejected as rejection:
+            if len(distinct) == 1:
+                raise
+            if str(rejection) == "too_long":  # which is no one sample's fault
+                raise Failed(pb.FAILURE_NO_VERDICT, _TOO_LONG) from None
+        found = await gather_to_the_end(self._if_rejected_alone(each, inputs) for each in distinct)
+        blocked = {each: rejection for one in found for each, rejection in one.items()}
+        others = [each for each in distinct if each not in blocked]
+        try:
+            return (await self._rate(others, inputs) if others else {}) | blocked
+        except Rejected as rejection:
+            reason = f"The judge's model takes each response alone, but not all together: {rejection}."
+            raise Failed(pb.FAILURE_NO_VERDICT, reason) from None
+
+    async def _if_rejected_alone(self, response: Shown, inputs: GraderInput) -> dict[Shown, Rejected]:
+        try:
+            await self._rate([response], inputs)
+        except Rejected as rejection:
+            return {response: rejection}
+        return {}
+
+    async def _rate(self, distinct: list[Shown], inputs: GraderInput) -> dict[Shown, Any]:
+        config = self._config
         text, images = side_by_side(distinct)
         prompt = JudgePrompt(
             _INSTRUCTIONS,
@@ -58,10 +84,5 @@ class ListwiseGrader:
             text,
             schemas.numbered(response=(len(distinct), _RATING)),
         )
-        try:
-            output = await self._model.write(prompt, inputs, images=images)
-        except Rejected as rejection:
-            if str(rejection) == "too_long" and len(distinct) > 1:  # which is no one sample's fault
-                raise Failed(pb.FAILURE_NO_VERDICT, _TOO_LONG) from None
-            raise
+        output = await self._model.write(prompt, inputs, images=images)
         return {each: output[f"response_{number}"] for number, each in enumerate(distinct, 1)}

@@ -26,6 +26,7 @@ _OTHER_FIELDS = (
     *("reward_model.rubrics", "prompt_metadata.rubrics"),
 )
 """Public data sets keep a rubric in these. They could hold other things, so they never replace `criteria`."""
+_MAX_PARSED = 256
 
 
 class RubricGrader:
@@ -40,6 +41,7 @@ class RubricGrader:
         if self._criteria:
             require_gradable([*self._criteria, *self._extra], "The task's rubric")
         self._fields = _fields_to_try(config)
+        self._parsed: dict[str, list[Criterion]] = {}
         self._checklist = Checklist(
             context.model(), partial_credit=config.partial_credit, reasons=config.reasons
         )
@@ -95,13 +97,22 @@ class RubricGrader:
         """Return the row's rubric followed by the extra criteria, or None if the task's `criteria` apply."""
         for field in self._fields:
             if (rubric := _look_up(row, field)) is not None:
-                return parse_rubric(_with_points(rubric, row, field), field, self._extra)
+                return self._parse(_with_points(rubric, row, field), field)
         if not self._criteria:
             raise InputError(
                 f"The row has no `{self._fields[0]}`, and its task has no `criteria`. Give one of them, "
                 "or name the field that holds the row's rubric in `rubric_field`."
             )
         return None
+
+    def _parse(self, rubric: Any, field: str) -> list[Criterion]:
+        """Parse a row's rubric once for its whole group. That takes longer than all else a sample needs."""
+        key = repr(rubric)
+        if key not in self._parsed:
+            if len(self._parsed) == _MAX_PARSED:
+                del self._parsed[next(iter(self._parsed))]
+            self._parsed[key] = parse_rubric(rubric, field, self._extra)
+        return list(self._parsed[key])
 
 
 def _fields_to_try(config: RubricTask) -> tuple[str, ...]:
