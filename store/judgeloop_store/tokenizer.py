@@ -89,6 +89,9 @@ class PolicyTokenizer:
         )
         return list(encoded["input_ids"])
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def require_vision(self) -> Vision:
         if self.vision is None:
             raise InputError(

@@ -1,9 +1,11 @@
 """Files as people save them read the same as clean ones, and broken ones are refused by row."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -45,6 +47,9 @@ SAVED = {
     "plain.csv": as_csv(),
     "excel.csv": as_csv(";").replace("\n", "\r\n").encode("cp1252"),
     "excel-unicode.txt": as_csv("\t").encode("utf-16"),
+    "rows.jsonl.xz": lzma.compress(JSONL.encode()),
+    "rows.csv.bz2": bz2.compress(as_csv().encode()),
+    "rows.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "hint.csv": "sep=;\n" + as_csv(";"),
     "titled.csv": "Prompts, second draft\n,,\n" + as_csv() + ",,\n\n",
     "capitals.csv": as_csv(header=("Prompt", " REFERENCE ", "Topic")).encode("utf-8-sig"),
@@ -77,6 +82,26 @@ def test_parquet_reads_as_the_clean_one(load, write, tmp_path):
     assert load(tmp_path / "rows.parquet").digest == load(write("clean.jsonl", JSONL)).digest
 
 
+def test_arrow_and_a_saved_dataset_read_as_the_clean_one(load, write, tmp_path):
+    table, clean = pa.Table.from_pylist(ROWS), load(write("clean.jsonl", JSONL)).digest
+    (tmp_path / "saved/train").mkdir(parents=True)
+    for name in ("saved/dataset_dict.json", "saved/train/state.json", "saved/train/cache-1.arrow"):
+        write(name, "{}")
+    for name, new in (("saved/train/data-00000-of-00001.arrow", pa.ipc.new_stream), ("a", pa.ipc.new_file)):
+        with new(tmp_path / name, table.schema) as file:
+            file.write_table(table)
+    assert [load(tmp_path / name).digest for name in ("saved", "saved/train", "a")] == [clean] * 3
+    with pytest.raises(InputError, match=r"no split `test`.*one of: train"):
+        load({"path": tmp_path / "saved", "split": "test"})
+
+
+def test_a_cell_that_looks_like_a_header_stays_a_cell(load, write):
+    cell = "Read this table:\nprompt,reference,task\n1,2,3"
+    assert [row.prompt for row in load(write("a.csv", f'prompt\n"{cell}"\nplain\n'))] == [cell, "plain"]
+    rows = load(write("b.csv", "prompt,kind\nmessages; task; reference,list\ntask,reference\n"))
+    assert [row.prompt for row in rows] == ["messages; task; reference", "task"]
+
+
 GOOD = '{"prompt": "fine"}\n'
 BROKEN = {
     "cut.jsonl": (GOOD + '\n{"prompt": "cut sh', "row 3: this is not valid JSON"),
@@ -92,6 +117,9 @@ BROKEN = {
     "russian.jsonl": ('{"prompt": "Привет"}'.encode("cp1251"), "row 1: .*Save the file as UTF-8"),
     "cut.json": (json.dumps(ROWS)[:-1], "row 2: a comma or the closing ]"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "damaged or cut short"),
+    "cut.jsonl.zst": (pa.compress(JSONL.encode(), "zstd", asbytes=True)[:-9], "damaged or cut short"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:-9], "damaged or cut short"),
+    "cut.arrow": (b"ARROW1 and no more", "not a whole Arrow file"),
     "empty.jsonl": ("\n", "has no rows"),
     "empty.csv": ("", "has no rows"),
     "comma.csv": ("prompt,reference\na,1\nwell, then,2\n", "row 3: it has 3 cells and the header has 2"),

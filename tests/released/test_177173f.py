@@ -121,6 +121,26 @@ def test_a_seeded_run_has_the_stored_losses(project, provider, name, overrides):
     assert_same_losses(run(project / "recipe.yaml", *overrides), LOSSES[name])
 
 
+CISPO_RESTATED = """
+def advantages(samples):
+    rewards = [sample.reward for sample in samples]
+    return [reward - sum(rewards) / len(rewards) for reward in rewards]
+
+def loss(inputs):
+    ratio = (inputs.logprobs.detach() - inputs.sampler_logprobs).exp()
+    return -ratio.clamp(max=5) * inputs.advantages * inputs.logprobs, {"ratio": ratio}
+"""
+
+
+@pytest.mark.slow
+def test_a_file_that_restates_a_preset_has_its_stored_losses(project, provider):
+    shutil.rmtree(project / "run")
+    (project / "mine.py").write_text(CISPO_RESTATED)
+    steps = run(project / "recipe.yaml", f"algorithm.file={project}/mine.py")
+    assert_same_losses(steps, {name: LOSSES["cispo"][name] for name in ("loss", "grad_norm", "reward_mean")})
+    assert [step["algorithm/ratio"] for step in steps] == pytest.approx([1] * 6, abs=1e-3)
+
+
 @pytest.mark.story
 def test_a_fork_of_the_killed_run_ends_with_the_adapter_of_its_resume(project, provider):
     recipe, parent = project / "recipe.yaml", project / "run"

@@ -108,6 +108,15 @@ async def test_a_sample_ends_with_any_stop_token_and_is_streamed_then(rollout):
     assert len(samples[0].token_ids) < len(samples[-1].token_ids)
 
 
+async def test_a_sample_ends_with_the_token_that_completes_a_stop_text(rollout):
+    [whole], decode = await generate(rollout, seeds=[7], max_new_tokens=60), tiny_tokenizer().decode
+    ids = list(whole.token_ids)
+    end = next(end for end in range(3, 60) if decode(ids[end - 2 : end]).isascii())
+    stop = decode(ids[end - 2 : end])
+    [cut] = await generate(rollout, seeds=[7], max_new_tokens=60, stop=["never written", stop])
+    assert (cut.token_ids, len(cut.logprobs), cut.truncated) == (ids[:end], end, False)
+
+
 async def test_a_seed_decides_its_sample_whatever_else_is_in_the_batch(rollout):
     alone = await generate(rollout, seeds=[7])
     together, _ = await asyncio.gather(

@@ -41,9 +41,11 @@ class FakeEngine(Hooks):
         super().__init__()
         self.generated = Counter()
         self.sampled = []
+        self.stop_texts = set()
         self.probe_logprob = -1.0
 
     async def generate(self, request, adapter):
+        self.stop_texts.update(request.stop)
         if request.temperature == 0:
             yield Sample(0, [5], [self.probe_logprob])
             return
@@ -127,7 +129,7 @@ class FakeLearner(Hooks):
     async def evaluate(self, round):
         await self.hook("evaluate")
         tokens = sum(len(c.tokens) for batch in round for group in batch for c in group.completions)
-        return [{"tokens": tokens, "loss": tokens / (1 + len(self.weights))}]
+        return [{"tokens": tokens} | dict.fromkeys(("loss", "teacher_kl"), tokens / (1 + len(self.weights)))]
 
     async def export(self):
         await self.hook("export")

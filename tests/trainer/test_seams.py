@@ -35,7 +35,7 @@ from tests.trainer.test_episodes import GAME
 @pytest.mark.story
 async def test_an_algorithm_of_ones_own_takes_a_step_on_the_real_learner(rig, tiny_model, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-    monkeypatch.setattr(service, "make_algorithm", lambda *_: ImitateTheBest())
+    monkeypatch.setattr(service, "recipe_algorithm", lambda *_: ImitateTheBest())
     rig.write(val_rows=0, model={"dtype": "float32", "device": "cpu"})
     rig.learner.open = open_learner
     (metrics,) = await rig.train("train={steps: 1, max_probe_gap: 100}")

@@ -53,7 +53,7 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
     if run_dir:
         machine.require_programs(recipe)
         machine.import_services(recipe)
-    from judgeloop.check import episodes, forecast, judge_context, judging, memory, policy
+    from judgeloop.check import algorithm, episodes, forecast, judge_context, judging, memory, policy
     from judgeloop.check.plan import RunPlan
     from judgeloop_store.data import load_data
     from judgeloop_store.tokenizer import PolicyTokenizer
@@ -72,6 +72,8 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
         refuse_misfit(recipe, parent_settings, data_hashes(train, val), plan.steps)
     policy.require_context(recipe, tokenizer.context_length, datasets)
     plan.describe(report)
+    algorithm.check_teacher(recipe, tokenizer, datasets, report)
+    algorithm.try_user_algorithm(recipe, train, report)
     if recipe.algorithm.uses_judge:
         tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
         forecast.warn_of_listwise_validation(tasks, report)

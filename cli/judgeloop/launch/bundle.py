@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from judgeloop_common.errors import InputError
 from judgeloop_common.files import files_at
 from judgeloop_common.recipe import JudgeRecipe, Recipe, dump_recipe
+from judgeloop_common.recipe.algorithm import AlgorithmConfig
 from judgeloop_common.recipe.backends import EmbeddedBackend, VllmBackend
 from judgeloop_common.recipe.data import RowFormat, Source
 from judgeloop_common.recipe.fork import ForkConfig
@@ -83,6 +84,11 @@ class LaunchBundle:
 
     def _new_paths(self, section: BaseModel) -> dict[str, str]:
         """Add the files that one section names, and return their new paths by key."""
+        if isinstance(section, AlgorithmConfig):
+            paths = {"file": self._code_name(section.file)} if section.file else {}
+            if section.teacher and self._carries(section.teacher):
+                paths["teacher"] = self._carry_model(Path(section.teacher))
+            return paths
         if file := getattr(section, "file", None):  # a grader's or an environment's
             return {"file": self._code_name(file)}
         if isinstance(section, McpConfig) and section.cwd and section.cwd in self._cwds:
@@ -129,6 +135,8 @@ class LaunchBundle:
         root = next(folder for folder in path.parents if folder.is_dir())
         matches = [path] if path.exists() else [*map(Path, glob.glob(source.path, recursive=True))]  # noqa: PTH207
         tasks = [file for task in task_folders(matches) for file in sorted(task_paths(task))]
+        if path.is_dir() and not tasks:  # what `save_to_disk` wrote
+            matches = files_at(path)
         matches = tasks or [*matches, *self._images(source, matches, root)]
         place = self._place("data", root)
         self.files |= {f"{place}/{file.relative_to(root)}": file for file in matches if file.is_file()}
@@ -148,10 +156,10 @@ class LaunchBundle:
 
 
 def find_user_code(recipe: JudgeRecipe) -> Imports:
-    """Find the recipe's Python graders and environments, what they import, and its `launch_files`."""
+    """Find the recipe's Python graders, environments and algorithm, what they import, and its `launch_files`."""
     graders = [grader for task in recipe.judge.tasks.values() for grader, _ in leaves(task)]
     found = Imports({file for path in recipe.launch_files for file in files_at(path)})
-    for section in (*graders, *recipe.environments.values()):
+    for section in (*graders, *recipe.environments.values(), recipe.algorithm):
         if file := getattr(section, "file", None):
             imports = follow_imports(file)
             found.files |= imports.files

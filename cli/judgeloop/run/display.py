@@ -54,6 +54,8 @@ class StepLines:
         left = max(total_steps - metrics["step"], 0) * median(self._recent)
         name, value = totals.headline(metrics)
         shares = totals.describe_shares(totals.shares([metrics]))
+        if totals.is_judged(metrics) and "teacher_kl" in metrics:
+            shares = f"teacher KL {reward(metrics['teacher_kl'])}  {shares}"
         return (
             f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
             f"  {name} {reward(value)}{f'  {shares}' if shares else ''}"

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from judgeloop_common.errors import InputError
-from judgeloop_common.recipe.base import Section, with_numbers
+from judgeloop_common.recipe.base import ModelName, RecipePath, Section, with_numbers
 
 _CLIPPED = {"loss": "clip", "divide_by_std": True}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -17,6 +17,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4}
     | {"reduction": "sequence_mean", "updates_per_step": 2},
     "sft": {"loss": "sft"},
+    "distill": {"reward_coef": 0},
 }
 
 
@@ -36,9 +37,18 @@ class OverlongShaping(Section):
 
 
 class AlgorithmConfig(Section):
-    preset: Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo", "sft"] = "cispo"
+    preset: Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo", "sft", "distill"] = "cispo"
     """Fills in the keys below that the recipe leaves out. Their defaults are CISPO's. An override
     or a recipe that extends this one also replaces the keys that only repeat this preset's values."""
+    file: RecipePath | None = None
+    """A Python file with your own `advantages`, `loss`, `metrics`, `keep` or `skip`."""
+
+    teacher: ModelName | None = None
+    """A model with the same tokenizer to distil from: a Hub id or a folder. The learner holds it, frozen."""
+    teacher_coef: PositiveFloat = 1
+    """Each token's advantage gains this times the teacher's logprob less the policy's."""
+    reward_coef: NonNegativeFloat = 1
+    """What the rewards' advantages are multiplied by. At 0, as in the preset `distill`, no judge is asked."""
 
     loss: Literal["cispo", "clip", "sft"] = "cispo"
     """`cispo` weights each token by its capped ratio. `clip` is PPO's clipped loss. `sft` is cross-entropy
@@ -84,7 +94,7 @@ class AlgorithmConfig(Section):
     @property
     def uses_judge(self) -> bool:
         """Whether training has rewards, and so asks a judge."""
-        return not self.is_supervised
+        return not self.is_supervised and self.reward_coef > 0
 
     @model_validator(mode="before")
     @classmethod
@@ -92,6 +102,14 @@ class AlgorithmConfig(Section):
         if isinstance(data, dict):
             return PRESETS.get(str(data.get("preset")), {}) | data
         return data
+
+    @model_validator(mode="after")
+    def _teacher_is_given_where_needed(self) -> Self:
+        if self.teacher and self.is_supervised:
+            raise ValueError("a `teacher` grades the policy's own samples. Use the preset distill, not sft.")
+        if not self.teacher and (self.preset == "distill" or not self.reward_coef):
+            raise ValueError("distillation needs `teacher`: a Hub id or folder of a model to learn from.")
+        return self
 
     @model_validator(mode="after")
     def _rewards_exist_where_used(self) -> Self:

@@ -1,5 +1,6 @@
 """The recipe's `data` section."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,6 +10,18 @@ from judgeloop_common.images import DEFAULT_MAX_PIXELS
 from judgeloop_common.recipe.base import Section, expand_variables, to_path
 
 HUB_PREFIX = "hf://datasets/"
+DATA_SUFFIXES = ("parquet", "jsonl", "json", "ndjson", "csv", "tsv", "arrow", "gz", "zst", "xz", "bz2")
+HELD_OUT_SPLITS = ("validation", "val", "valid", "dev", "test")
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@(refs/\w+/\w+|[\w.-]+))?", re.ASCII)
+_DATA_SUFFIX = re.compile(rf"\.({'|'.join(DATA_SUFFIXES)}|txt|xlsx?|zip|tgz)\Z", re.IGNORECASE)
+
+
+def _is_hub_id(name: str) -> bool:
+    """OWNER/NAME is a dataset on the Hub, unless it is named like a data file or OWNER is a folder here."""
+    if not _HUB_ID.fullmatch(name) or _DATA_SUFFIX.search(name):
+        return False
+    return not to_path(name).parents[name.count("/") - 1].exists()
 
 
 def _to_location(value: Any) -> Any:
@@ -16,6 +29,8 @@ def _to_location(value: Any) -> Any:
         if not address.startswith(HUB_PREFIX):
             raise ValueError(f"cannot read `{value}`. Give a file, or {HUB_PREFIX}OWNER/NAME/FILES.")
         return str(address)
+    if isinstance(value, str) and _is_hub_id(value):
+        return HUB_PREFIX + value
     return str(to_path(value)) if isinstance(value, str | Path) else value
 
 
@@ -36,8 +51,14 @@ class Source(RowFormat):
     """One source of rows. The row format's keys default to the `data` section's; empty clears one."""
 
     path: Annotated[str, BeforeValidator(_to_location)]
-    """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet,
-    hf://datasets/OWNER/NAME[@REVISION]/PATTERN, or a folder of Harbor tasks."""
+    """A JSONL, JSON, CSV or parquet file, a pattern such as train-*.parquet, a dataset on the Hub as
+    OWNER/NAME[@REVISION] or hf://datasets/OWNER/NAME[@REVISION]/PATTERN, a folder that `save_to_disk` wrote,
+    or a folder of Harbor tasks."""
+    subset: str | None = None
+    """Which of a Hub dataset's configurations to read. By default its only or default one."""
+    split: str | None = None
+    """Which split of a Hub dataset or a `save_to_disk` folder to read. By default `train`, and under `val`
+    the first that exists of `validation`, `val`, `valid`, `dev` and `test`."""
     task: str | None = None
     """The judge's task for all of these rows, whatever they name themselves."""
     weight: PositiveFloat | None = None
@@ -77,6 +98,13 @@ class DataConfig(RowFormat):
         """Return the format of a source's rows: its own keys, and this section's for the rest."""
         keys = set(RowFormat.model_fields)
         return RowFormat(**self.model_dump(include=keys) | source.model_dump(include=keys, exclude_none=True))
+
+    def split_names(self, source: Source) -> tuple[str, ...]:
+        """Return the splits that a source may mean, in the order of preference."""
+        if source.split:
+            return (source.split,)
+        is_held_out = any(source is each for each in self.val or ())
+        return HELD_OUT_SPLITS if is_held_out else ("train",)
 
     @model_validator(mode="after")
     def _weights_make_sense(self) -> Self:

@@ -1,11 +1,15 @@
 """The recipe's `rollout` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from judgeloop_common.recipe.base import Addresses, Listener, RecipePath, Share
 from judgeloop_common.recipe.vllm import VllmLaunch
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class VllmConfig(VllmLaunch):
@@ -32,6 +36,10 @@ class RolloutConfig(Listener):
     """The sampling temperature. The learner applies it too."""
     top_p: Share = 1.0
     """Sample from the likeliest tokens that hold this much probability. The learner applies it too."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = Field(
+        [], max_length=16
+    )
+    """Texts that end an answer, such as </answer>. The answer keeps the token that completes one."""
     max_batch: PositiveInt | None = None
     """Samples in the engine at once: by default 32 embedded and 256 on vLLM. Other groups wait their turn."""
     stall_seconds: PositiveFloat = 300

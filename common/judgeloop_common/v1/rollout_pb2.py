@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!judgeloop_common/v1/rollout.proto\x12\x0cjudgeloop.v1\"*\n\x06Policy\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x12\n\x10GetEngineRequest\"p\n\x11GetEngineResponse\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\r\x12$\n\x06policy\x18\x04 \x01(\x0b\x32\x14.judgeloop.v1.Policy\"\xe5\x01\n\x0fGenerateRequest\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\r\n\x05seeds\x18\x02 \x03(\x04\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12(\n\nmin_policy\x18\x07 \x01(\x0b\x32\x14.judgeloop.v1.Policy\x12\x12\n\nsample_ids\x18\x08 \x03(\t\x12\x0e\n\x06images\x18\t \x03(\x0c\x42\x08\n\x06_top_p\"\x7f\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12$\n\x06policy\x18\x05 \x01(\x0b\x32\x14.judgeloop.v1.Policy\"Z\n\x11LoadPolicyRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.judgeloop.v1.PolicyHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xa6\x01\n\x0cPolicyHeader\x12$\n\x06policy\x18\x01 \x01(\x0b\x32\x14.judgeloop.v1.Policy\x12\"\n\x05probe\x18\x02 \x01(\x0b\x32\x13.judgeloop.v1.Probe\x12(\n\x07\x61\x64\x61pter\x18\x03 \x01(\x0b\x32\x15.judgeloop.v1.AdapterH\x00\x12\x18\n\x0eweights_folder\x18\x04 \x01(\tH\x00\x42\x08\n\x06source\".\n\x07\x41\x64\x61pter\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"\x7f\n\x05Probe\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x16\n\x0eprefix_lengths\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0f\n\x07\x66loat32\x18\x04 \x01(\x08\x12\x16\n\ttolerance\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_tolerance\"\x14\n\x12LoadPolicyResponse2\xfe\x01\n\x0eRolloutService\x12L\n\tGetEngine\x12\x1e.judgeloop.v1.GetEngineRequest\x1a\x1f.judgeloop.v1.GetEngineResponse\x12K\n\x08Generate\x12\x1d.judgeloop.v1.GenerateRequest\x1a\x1e.judgeloop.v1.GenerateResponse0\x01\x12Q\n\nLoadPolicy\x12\x1f.judgeloop.v1.LoadPolicyRequest\x1a .judgeloop.v1.LoadPolicyResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!judgeloop_common/v1/rollout.proto\x12\x0cjudgeloop.v1\"*\n\x06Policy\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x12\n\x10GetEngineRequest\"p\n\x11GetEngineResponse\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\r\x12$\n\x06policy\x18\x04 \x01(\x0b\x32\x14.judgeloop.v1.Policy\"\xf3\x01\n\x0fGenerateRequest\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\r\n\x05seeds\x18\x02 \x03(\x04\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x13\n\x0btemperature\x18\x04 \x01(\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\r\x12(\n\nmin_policy\x18\x07 \x01(\x0b\x32\x14.judgeloop.v1.Policy\x12\x12\n\nsample_ids\x18\x08 \x03(\t\x12\x0e\n\x06images\x18\t \x03(\x0c\x12\x0c\n\x04stop\x18\n \x03(\tB\x08\n\x06_top_p\"\x7f\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x11\n\ttruncated\x18\x04 \x01(\x08\x12$\n\x06policy\x18\x05 \x01(\x0b\x32\x14.judgeloop.v1.Policy\"Z\n\x11LoadPolicyRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.judgeloop.v1.PolicyHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\xa6\x01\n\x0cPolicyHeader\x12$\n\x06policy\x18\x01 \x01(\x0b\x32\x14.judgeloop.v1.Policy\x12\"\n\x05probe\x18\x02 \x01(\x0b\x32\x13.judgeloop.v1.Probe\x12(\n\x07\x61\x64\x61pter\x18\x03 \x01(\x0b\x32\x15.judgeloop.v1.AdapterH\x00\x12\x18\n\x0eweights_folder\x18\x04 \x01(\tH\x00\x42\x08\n\x06source\".\n\x07\x41\x64\x61pter\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"\x7f\n\x05Probe\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x16\n\x0eprefix_lengths\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0f\n\x07\x66loat32\x18\x04 \x01(\x08\x12\x16\n\ttolerance\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_tolerance\"\x14\n\x12LoadPolicyResponse2\xfe\x01\n\x0eRolloutService\x12L\n\tGetEngine\x12\x1e.judgeloop.v1.GetEngineRequest\x1a\x1f.judgeloop.v1.GetEngineResponse\x12K\n\x08Generate\x12\x1d.judgeloop.v1.GenerateRequest\x1a\x1e.judgeloop.v1.GenerateResponse0\x01\x12Q\n\nLoadPolicy\x12\x1f.judgeloop.v1.LoadPolicyRequest\x1a .judgeloop.v1.LoadPolicyResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,19 +38,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETENGINERESPONSE']._serialized_start=115
   _globals['_GETENGINERESPONSE']._serialized_end=227
   _globals['_GENERATEREQUEST']._serialized_start=230
-  _globals['_GENERATEREQUEST']._serialized_end=459
-  _globals['_GENERATERESPONSE']._serialized_start=461
-  _globals['_GENERATERESPONSE']._serialized_end=588
-  _globals['_LOADPOLICYREQUEST']._serialized_start=590
-  _globals['_LOADPOLICYREQUEST']._serialized_end=680
-  _globals['_POLICYHEADER']._serialized_start=683
-  _globals['_POLICYHEADER']._serialized_end=849
-  _globals['_ADAPTER']._serialized_start=851
-  _globals['_ADAPTER']._serialized_end=897
-  _globals['_PROBE']._serialized_start=899
-  _globals['_PROBE']._serialized_end=1026
-  _globals['_LOADPOLICYRESPONSE']._serialized_start=1028
-  _globals['_LOADPOLICYRESPONSE']._serialized_end=1048
-  _globals['_ROLLOUTSERVICE']._serialized_start=1051
-  _globals['_ROLLOUTSERVICE']._serialized_end=1305
+  _globals['_GENERATEREQUEST']._serialized_end=473
+  _globals['_GENERATERESPONSE']._serialized_start=475
+  _globals['_GENERATERESPONSE']._serialized_end=602
+  _globals['_LOADPOLICYREQUEST']._serialized_start=604
+  _globals['_LOADPOLICYREQUEST']._serialized_end=694
+  _globals['_POLICYHEADER']._serialized_start=697
+  _globals['_POLICYHEADER']._serialized_end=863
+  _globals['_ADAPTER']._serialized_start=865
+  _globals['_ADAPTER']._serialized_end=911
+  _globals['_PROBE']._serialized_start=913
+  _globals['_PROBE']._serialized_end=1040
+  _globals['_LOADPOLICYRESPONSE']._serialized_start=1042
+  _globals['_LOADPOLICYRESPONSE']._serialized_end=1062
+  _globals['_ROLLOUTSERVICE']._serialized_start=1065
+  _globals['_ROLLOUTSERVICE']._serialized_end=1319
 # @@protoc_insertion_point(module_scope)

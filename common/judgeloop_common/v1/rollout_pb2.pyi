@@ -101,6 +101,7 @@ class GenerateRequest(_message.Message):
     MIN_POLICY_FIELD_NUMBER: _builtins.int
     SAMPLE_IDS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
@@ -128,6 +129,10 @@ class GenerateRequest(_message.Message):
         as the model's processor writes them.
         """
 
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A sample also ends with the token that completes one of these texts."""
+
     def __init__(
         self,
         *,
@@ -140,10 +145,11 @@ class GenerateRequest(_message.Message):
         min_policy: Global___Policy | None = ...,
         sample_ids: _abc.Iterable[_builtins.str] | None = ...,
         images: _abc.Iterable[_builtins.bytes] | None = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_p", b"_top_p", "min_policy", b"min_policy", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_p", b"_top_p", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_policy", b"min_policy", "prompt_ids", b"prompt_ids", "sample_ids", b"sample_ids", "seeds", b"seeds", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_p", b"_top_p", "images", b"images", "max_new_tokens", b"max_new_tokens", "min_policy", b"min_policy", "prompt_ids", b"prompt_ids", "sample_ids", b"sample_ids", "seeds", b"seeds", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
@@ -163,7 +169,7 @@ class GenerateResponse(_message.Message):
     index: _builtins.int
     """The position of this sample's seed in the request."""
     truncated: _builtins.bool
-    """Ended by max_new_tokens or by the context length, not by a stop token."""
+    """Ended by max_new_tokens or by the context length, not by a stop token or text."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Includes the stop token."""

@@ -19,6 +19,8 @@ from judgeloop_rollout.engine_queue import MAX_GROUP_SIZE
 from judgeloop_rollout.engines import GroupRequest
 from judgeloop_rollout.policies import Policies
 
+_MAX_STOP_TEXTS = 16
+
 
 class RolloutFront(RolloutServiceServicer):
     """Implements `RolloutService`, through which a trainer samples and publishes policy versions."""
@@ -60,7 +62,8 @@ class RolloutFront(RolloutServiceServicer):
                             index=sample.index,
                             token_ids=sample.token_ids,
                             logprobs=sample.logprobs,
-                            truncated=sample.token_ids[-1] not in group.stop_token_ids,
+                            truncated=len(sample.token_ids) >= group.max_new_tokens
+                            and sample.token_ids[-1] not in group.stop_token_ids,
                             policy=used.policy,
                         )
 
@@ -91,6 +94,8 @@ def _validated_group(request: pb.GenerateRequest, context_length: int) -> GroupR
     is_greedy = request.temperature == 0
     if not (is_greedy or 0.01 <= request.temperature < math.inf):  # vLLM would silently raise a lower one
         raise InputError("temperature must be 0, or at least 0.01.")
+    if len(request.stop) > _MAX_STOP_TEXTS or not all(request.stop):
+        raise InputError(f"Give at most {_MAX_STOP_TEXTS} stop texts, and no empty one.")
     if len(request.images) > MAX_CONTEXT_IMAGES:
         raise InputError(f"A prompt may have {MAX_CONTEXT_IMAGES} images, not {len(request.images)}.")
     images = list(request.images)
@@ -107,4 +112,5 @@ def _validated_group(request: pb.GenerateRequest, context_length: int) -> GroupR
         top_p=top_p,
         stop_token_ids=frozenset(request.stop_token_ids),
         images=images,
+        stop=list(request.stop),
     )

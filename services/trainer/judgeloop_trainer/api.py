@@ -6,6 +6,8 @@ from judgeloop_common.recipe.model import ModelConfig
 from judgeloop_store.run.saved import Saved
 from judgeloop_trainer.algorithm import schedule
 from judgeloop_trainer.algorithm.advantages import centre, is_flat
+from judgeloop_trainer.algorithm.base import Algorithm, LossInputs
+from judgeloop_trainer.algorithm.user_file import FUNCTIONS, UserAlgorithm, UserCodeError, recipe_algorithm
 from judgeloop_trainer.collect.collector import Collector
 from judgeloop_trainer.collect.episode_runner import environment_hashes, episode_runners, running
 from judgeloop_trainer.collect.episodes.agent_loop import AgentLoop
@@ -24,7 +26,9 @@ from judgeloop_trainer.monitor.trackers import require_trackers
 from judgeloop_trainer.service import serve
 
 __all__ = [
+    "FUNCTIONS",
     "AgentLoop",
+    "Algorithm",
     "Assignment",
     "Collector",
     "Environment",
@@ -32,11 +36,14 @@ __all__ = [
     "Generation",
     "GroupFactory",
     "Harbor",
+    "LossInputs",
     "RewardWeights",
     "Sampler",
     "SamplingParams",
     "Scoring",
     "StandIns",
+    "UserAlgorithm",
+    "UserCodeError",
     "centre",
     "environment_hashes",
     "episode_runners",
@@ -45,6 +52,7 @@ __all__ = [
     "make_environment",
     "merge_model",
     "output_tail",
+    "recipe_algorithm",
     "require_trackers",
     "running",
     "schedule",

@@ -22,7 +22,7 @@ from judgeloop_store.run.fork import inherit
 from judgeloop_store.run.lock import exclusive
 from judgeloop_store.run.moves import explaining_moves
 from judgeloop_store.run.recovery import recover
-from judgeloop_trainer.algorithm.policy_gradient import make_algorithm
+from judgeloop_trainer.algorithm.user_file import recipe_algorithm
 from judgeloop_trainer.collect.episode_runner import running
 from judgeloop_trainer.collect.sampler import Sampler
 from judgeloop_trainer.environments import make_environment
@@ -87,7 +87,7 @@ async def _train(recipe: Recipe, learner_opener: LearnerOpener) -> None:
         stack.callback(watchdog.cancel)
         stack.push_async_callback(controls.cancel_background)
         controls.spawn(learner.died())
-        algorithm = make_algorithm(recipe.algorithm, recipe.rollout.max_new_tokens)
+        algorithm = await asyncio.to_thread(recipe_algorithm, recipe)  # a user's file may import torch
         startup = Startup(recipe, algorithm, learner, sampler, judges, environments, controls, progress)
         coordinator = await controls.wait(startup.start())
         controls.save = coordinator.saver.save_and_keep

@@ -1,6 +1,6 @@
 """From the user's files to tokenised rows, in an order that a resumed run can repeat.
 
-locations    paths, patterns and Hub datasets  -> files
+locations    paths, patterns and Hub datasets  -> files. `hub` finds a dataset's subset and split
 formats      a file                            -> records: columns by name. `harbor_tasks` makes one of a task
 prompts      a record                          -> messages, task, reference, images and other fields
 messages     OpenAI's or ShareGPT's turns      -> messages. `tools` reads calls and schemas

@@ -49,15 +49,24 @@ def read_csv(lines: Iterator[str], expected: Collection[str]) -> Iterator[tuple[
 
 
 def _find_header(head: list[str], expected: Collection[str]) -> tuple[int, str]:
-    """Find the first line that names the most expected columns, and its delimiter. Any above are a title."""
-    candidates = []
+    """Find the first line that names the most expected columns, and its delimiter. Any above are a title.
+
+    Only a line of one cell, such as "Task", can be both a title and a header. Below any other that names a
+    column, and inside a quoted cell, a line is data whatever it looks like.
+    """
+    candidates: list[tuple[int, int, int, int, str]] = []
     for start, line in enumerate(head):
+        best_known, _, best_cells, _, _ = max(candidates, default=(0, 0, 0, 0, ""))
+        is_in_cell = "".join(head[:start]).count('"') % 2
+        if best_known and (best_cells > 1 or is_in_cell):
+            break
         for delimiter in _DELIMITERS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 known = len({column_name(cell) for cell in cells} & set(expected))
                 # Ties go to the earlier line, then to more cells, then to the more usual delimiter.
-                candidates.append((known, -start, len(cells), -_DELIMITERS.index(delimiter), delimiter))
+                filled = sum(map(bool, cells))
+                candidates.append((known, -start, filled, -_DELIMITERS.index(delimiter), delimiter))
     known, start, _, _, delimiter = max(candidates, default=(0, 0, 0, 0, ""))
     if not known:
         first = next(line.strip() for line in head if line.strip() and not _EXCEL_HINT.fullmatch(line))

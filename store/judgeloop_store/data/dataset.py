@@ -244,7 +244,7 @@ def load_sources(
     what, limit_key = ("row", "max_row_tokens") if with_answers else ("prompt", "max_prompt_tokens")
     limit, parts = getattr(data, limit_key), []
     for source in sources:
-        files = find_files(source.path)
+        files = find_files(source.path, source.subset, data.split_names(source))
         table = tokenised_table(files, source, data, tokenizer, recipe, with_answers=with_answers)
         if not len(table):
             raise InputError(f"{source.path} has no rows.")

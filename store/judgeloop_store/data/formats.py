@@ -18,6 +18,7 @@ from judgeloop_store.data.text import RowError, read_lines
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _CSV_SUFFIXES = {".csv", ".tsv"}
+_ARROW_SIGNATURES = (b"ARROW1", b"\xff\xff\xff\xff")
 _NOT_DATA = {
     b"PK\x03\x04": "this is a workbook or a zip archive. Export it as CSV, or unpack it.",
     b"\xd0\xcf\x11\xe0": "this is an Excel workbook. Export it as CSV.",
@@ -72,12 +73,24 @@ def _read(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Any]]:
             raise InputError(advice)
     if head.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
         return enumerate(_read_parquet(path), 1)
+    if head.startswith(_ARROW_SIGNATURES) or path.suffix.lower() == ".arrow":
+        return enumerate(_read_arrow(path, is_stream=not head.startswith(b"ARROW1")), 1)
     lines = read_lines(path)
     first = next(lines, "")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = Path(re.sub(r"\.(gz|zst|xz|bz2)$", "", path.name.lower())).suffix
     if suffix in _JSON_SUFFIXES or (suffix not in _CSV_SUFFIXES and first.lstrip().startswith(("{", "["))):
         return read_json(chain([first], lines) if first else lines)
     return read_csv(chain([first], lines), expected)
+
+
+def _read_arrow(path: Path, *, is_stream: bool) -> Iterator[dict[str, Any]]:
+    try:
+        with pa.memory_map(str(path)) as file:
+            table = (pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)).read_all()
+            for batch in table.to_batches(max_chunksize=16):
+                yield from batch.to_pylist(maps_as_pydicts="strict")
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise InputError(f"this is not a whole Arrow file ({summarize(error)})") from None
 
 
 def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:

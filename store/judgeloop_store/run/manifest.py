@@ -19,6 +19,7 @@ from judgeloop_common.recipe import Recipe, dump_recipe
 from judgeloop_common.v1.judge_pb2 import TaskInfo
 from judgeloop_store.dotted_keys import flatten
 from judgeloop_store.run import differences, documents, finished, layout, model_identity, versions
+from judgeloop_store.run.log_records import last_committed_step
 from judgeloop_store.run.origin import SHARED_SETTINGS, Origin
 from judgeloop_store.run.stored_secrets import remove_stored_secrets, start_digest
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 # With other values, the logged samples or the checkpoint would no longer belong to the run.
 _FIXED = (
     *("model.tuning", "model.lora.", "model.quantization", "algorithm."),
-    *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p"),
+    *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p", "rollout.stop"),
     *(
         "train.seed",
         "train.prompts_per_step",
@@ -39,7 +40,10 @@ _FIXED = (
         "train.val_temperature",
     ),
 )
-_FREE = ("algorithm.preset", "algorithm.max_sampling_batches")
+_FREE = ("algorithm.preset", "algorithm.max_sampling_batches", "algorithm.file", "algorithm.teacher")
+"""The last two may move, since their hashes are among the settings."""
+_UNUSED_FEATURES = {"algorithm.file_hash": None, "algorithm.teacher_hash": None, "rollout.stop": []}
+"""A manifest without one of these keys is of a run that did without the feature."""
 _LIBRARIES = ("judgeloop", "torch", "transformers", "peft", "tokenizers", "bitsandbytes", "vllm")
 
 Hashes = Mapping[str, ContentHash | str | None]
@@ -64,7 +68,13 @@ def refuse_changes(
     else:
         _require_same_origin(recipe, Origin.of(manifest))
         stored, now = manifest["settings"], _settings(recipe, data, graders)
-        changes = _changes(stored, now)
+        changes = _changes(_UNUSED_FEATURES | stored, now)
+        if changes.pop("algorithm.file_hash", None):
+            _refuse_other_file(recipe, manifest)
+        if "algorithm.teacher_hash" in changes:
+            changes["algorithm.teacher_hash"] = (
+                f"algorithm.teacher: {recipe.algorithm.teacher} is not the teacher that the run began with"
+            )
         refused = model_identity.policy_changes(stored, now) if data is not None else []
         refused += [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
         refused += _changed_content(recipe, stored, now, corrected=_corrections(stored, data, graders).keys())
@@ -76,6 +86,22 @@ def refuse_changes(
             )
         if total_steps := total_steps or recipe.train.steps:
             finished.refuse_idle_changes(recipe, changes, total_steps)
+
+
+def _refuse_other_file(recipe: Recipe, manifest: Mapping[str, Any]) -> None:
+    """Raise unless no step has been learnt from yet, so that a file that failed at once can be mended."""
+    folder = recipe.run_dir
+    if (step := max(last_committed_step(folder), len(documents.metrics_lines(folder)))) > documents.fork_step(
+        manifest
+    ):
+        file = recipe.algorithm.file
+        change = (
+            f"{file}, or a file that it imports, is not what" if file else "the recipe lacks the file that"
+        )
+        raise InputError(
+            f"The run in {folder} cannot go on: algorithm.file: {change} it was trained with. Undo that, or "
+            f"go on under the new one with another run_dir and fork.run={folder} fork.step={step}."
+        )
 
 
 def refuse_misfit(
@@ -237,7 +263,8 @@ def _settings(recipe: Recipe, data: Hashes | None, graders: Hashes | None) -> di
     # One value, so that turning it on or off is a change and not a key that only one side has.
     sections["algorithm"]["overlong_shaping"] = json.dumps(sections["algorithm"]["overlong_shaping"])
     settings = flatten(sections | {"data_hash": _current(data), "grader_hash": _current(graders)})
-    policy = model_identity.policy_identity(recipe) if data is not None else {}
+    policy: dict[str, Any] = model_identity.policy_identity(recipe) if data is not None else {}
+    policy |= model_identity.algorithm_identity(recipe.algorithm, with_weights=data is not None)
     return settings | policy | model_identity.judge_identity(recipe, graders or ())
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from judgeloop_common.errors import InputError
 from judgeloop_common.model.weight_files import adapter_hash, model_folder, model_hash
 from judgeloop_common.recipe import Recipe
+from judgeloop_common.recipe.algorithm import AlgorithmConfig
 from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_common.recipe.tasks import PythonTask, leaves
 from judgeloop_common.user_code.imports import code_hash
@@ -28,6 +29,16 @@ def policy_identity(recipe: Recipe) -> dict[str, str]:
         "hub_revision": snapshot.name if snapshot else None,
     }
     return {key: value for key, value in found.items() if value}
+
+
+def algorithm_identity(algorithm: AlgorithmConfig, *, with_weights: bool) -> dict[str, str | None]:
+    """Return the manifest's settings for the user's file, and for the teacher if it is on this machine."""
+    found = {"algorithm.file_hash": code_hash(algorithm.file, "algorithm")[:16] if algorithm.file else None}
+    if not algorithm.teacher:
+        found["algorithm.teacher_hash"] = None
+    elif with_weights and (weights := model_hash(algorithm.teacher)):
+        found["algorithm.teacher_hash"] = weights
+    return found
 
 
 def policy_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

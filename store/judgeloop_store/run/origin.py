@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from judgeloop_common.errors import InputError
+from judgeloop_common.model.weight_files import model_hash
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.algorithm import AlgorithmConfig
+from judgeloop_common.user_code.imports import code_hash
 from judgeloop_store.run.jsonl import Record
 
 SHARED_SETTINGS = (
@@ -88,5 +91,27 @@ class Origin:
             sections.setdefault(section, {})[name] = value
         algorithm = sections.pop("algorithm")
         algorithm["overlong_shaping"] = json.loads(algorithm["overlong_shaping"])
+        for key, is_same in (("file", _is_same_file), ("teacher", _is_same_model)):
+            if expected := algorithm.pop(f"{key}_hash", None):
+                candidates = filter(
+                    None, (algorithm[key], getattr(recipe.algorithm, key))
+                )  # it may have moved
+                found = next((each for each in candidates if is_same(each, expected)), None)
+                if found is None:
+                    raise InputError(
+                        f"Rebuilding step {step} of {self.run} needs its algorithm.{key} as it was then, and "
+                        f"{algorithm[key]} has changed or gone. Restore it, or fork at a checkpoint."
+                    )
+                algorithm[key] = found
         changed = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in sections.items()}
         return recipe.model_copy(update={**changed, "algorithm": AlgorithmConfig.model_validate(algorithm)})
+
+
+def _is_same_file(file: str | Path, expected: str) -> bool:
+    return Path(file).is_file() and code_hash(Path(file), "algorithm").startswith(expected)
+
+
+def _is_same_model(name: str, expected: str) -> bool:
+    """A Hub model that this machine has yet to fetch is taken on trust."""
+    found = model_hash(name)
+    return found == expected or (found is None and not Path(name).is_absolute())

@@ -1,6 +1,6 @@
 """An engine generates tokens from a model. This module says what the rollout service asks of one."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -21,9 +21,18 @@ class GroupRequest:
     """The image files, in the prompt's order. The prompt already holds all of each image's tokens."""
     urgent: bool = False
     """Whether it goes ahead of the samples that wait inside the engine, as a probe does."""
+    stop: Sequence[str] = ()
+    """A sample also ends with the token that completes one of these texts."""
+    decode: Callable[[list[int]], str] | None = None
+    """An engine that looks for `stop` through `has_ended` sets this."""
 
     def has_ended(self, token_ids: list[int]) -> bool:
-        """Return whether a sample with these tokens has met a stop token or the length limit."""
+        """Return whether a sample with these tokens has met a stop token, a stop text or the length limit."""
+        if self.stop and self.decode:
+            # No token is shorter than a byte. One more is decoded, since a first one may lose its space.
+            ending = self.decode(token_ids[-1 - max(len(text.encode()) for text in self.stop) :])
+            if any(text in ending for text in self.stop):
+                return True
         return token_ids[-1] in self.stop_token_ids or len(token_ids) == self.max_new_tokens
 
 

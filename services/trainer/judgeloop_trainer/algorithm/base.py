@@ -33,6 +33,8 @@ class LossInputs:
     """The number of tokens in each sample, in order, with the shape [samples]."""
     reference_logprobs: "Tensor | None" = None
     """The logprobs under the weights that the run began with, if they are needed."""
+    teacher_logprobs: "Tensor | None" = None
+    """The logprobs under the teacher, if there is one."""
     token_values: "Mapping[str, Tensor]" = field(default_factory=dict)
     """The algorithm's own values for each token, by name."""
 
@@ -58,6 +60,10 @@ class Needs:
     """`entropies` has gradients."""
     zero_advantage_samples: bool = False
     """Samples whose advantage is 0 are computed too. Otherwise they only count in the denominator."""
+    teacher: str | None = None
+    """The learner holds this model too, and a forward pass under it gives `teacher_logprobs`."""
+    row_history: bool = False
+    """Each row's rewards are kept in the metrics, and `skips` is asked before a row is sampled."""
     token_values: Sequence[str] = ()
     """The names of the values that `Algorithm.token_values` returns."""
 
@@ -77,6 +83,10 @@ class Algorithm(ABC):
     def needs(self) -> Needs:
         return Needs()
 
+    def skips(self, history: Sequence[Sequence[float]]) -> bool:
+        """Tell whether to pass over a row, given its rewards each time that a finished step drew it."""
+        return False
+
     def keeps(self, group: "Group") -> bool:
         """Tell whether to train on a scored group. If not, the next row takes its place in the step."""
         return True
@@ -84,6 +94,10 @@ class Algorithm(ABC):
     @abstractmethod
     def advantages(self, groups: Sequence["Group"]) -> list[list[float | None]]:
         """Return an advantage for each sample of each group, in order. None keeps one out of the loss."""
+
+    def step_metrics(self, groups: Sequence["Group"]) -> dict[str, float | None]:
+        """Return further keys for the step's line of metrics, given the groups that it trained on."""
+        return {}
 
     def token_values(self, group: "Group", sample: "Sample") -> Mapping[str, TokenValues]:
         """Return further values for each of the sample's tokens, which reach `loss` under the same names."""

@@ -28,6 +28,8 @@ class Completion:
     """What each token's loss is multiplied by, before the update divides the sum."""
     old_logprobs: Logprobs | None = None
     """The learner's logprobs before the step. None means that the weights have not moved since."""
+    teacher_logprobs: Logprobs | None = None
+    """The learner fills these in, if it has a teacher."""
     turns: Sequence[Turn] = ()
     """The turns of an episode. Without any, the tokens simply follow the prompt."""
     token_values: Mapping[str, TokenValues] = field(default_factory=dict)

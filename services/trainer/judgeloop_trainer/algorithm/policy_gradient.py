@@ -1,4 +1,6 @@
-"""Policy gradients with a group baseline: CISPO, GRPO, Dr. GRPO, DAPO and GSPO. Supervised tuning is one too.
+"""Policy gradients with a group baseline: CISPO, GRPO, Dr. GRPO, DAPO and GSPO.
+
+Supervised tuning and distillation are such gradients too, with other advantages.
 
 A preset only fills in the recipe's `algorithm` section, whose keys are the fields of `PolicyGradient`.
 To add a loss:
@@ -10,8 +12,8 @@ To add a loss:
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from judgeloop_trainer.algorithm.advantages import OverlongPenalty, centre, is_flat
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
     from judgeloop_common.recipe.algorithm import AlgorithmConfig
     from judgeloop_store.records import Group, Sample
+
+Loss = Callable[[LossInputs], "tuple[Tensor, dict[str, Tensor]]"]
 
 _LARGEST_LOG_RATIO = 20.0  # keeps exp() finite, far beyond any clip
 
@@ -36,6 +40,10 @@ class PolicyGradient(Algorithm):
     baseline: Literal["group", "step"] = "group"
     divide_by_std: bool = False
     leave_one_out: bool = False
+
+    teacher: str | None = None
+    teacher_coef: float = 1
+    reward_coef: float = 1
 
     ratio: Literal["token", "sequence"] = "token"
     clip_low: float = 0.2
@@ -58,7 +66,8 @@ class PolicyGradient(Algorithm):
             old_logprobs=self.uses_old_logprobs,
             reference_logprobs=bool(self.kl_coef),
             entropy_gradient=bool(self.entropy_coef),
-            zero_advantage_samples=bool(self.kl_coef or self.entropy_coef),
+            zero_advantage_samples=bool(self.kl_coef or self.entropy_coef or self.teacher),
+            teacher=self.teacher,
         )
 
     def keeps(self, group: "Group") -> bool:
@@ -68,9 +77,17 @@ class PolicyGradient(Algorithm):
     def advantages(self, groups: Sequence["Group"]) -> list[list[float | None]]:
         samples = [group.in_order() for group in groups]
         centred = self.centre_rewards([[self._shaped_reward(sample) for sample in each] for each in samples])
+        return self.weighted(samples, centred)
+
+    def weighted(
+        self, samples: Sequence[Sequence["Sample"]], centred: Sequence[Sequence[float | None]]
+    ) -> list[list[float | None]]:
+        """Apply `reward_coef` and `overlong_filter` to each group's advantages."""
         return [
             [
-                None if self.overlong_filter and sample.truncated else advantage
+                None
+                if advantage is None or (self.overlong_filter and sample.truncated)
+                else self.reward_coef * advantage
                 for sample, advantage in zip(group_samples, group_advantages, strict=True)
             ]
             for group_samples, group_advantages in zip(samples, centred, strict=True)
@@ -96,8 +113,23 @@ class PolicyGradient(Algorithm):
         }[self.reduction]
 
     def loss(self, inputs: LossInputs) -> "tuple[Tensor, dict[str, Tensor]]":
+        return self.loss_around(self._preset_loss, inputs)
+
+    def _preset_loss(self, inputs: LossInputs) -> "tuple[Tensor, dict[str, Tensor]]":
         losses, clipped = self.policy_loss(inputs)
-        measures = {"clipped_share": clipped.float()}
+        return losses, {"clipped_share": clipped.float()}
+
+    def loss_around(self, policy_loss: Loss, inputs: LossInputs) -> "tuple[Tensor, dict[str, Tensor]]":
+        """Put the teacher into the advantages, take `policy_loss`, and add the KL and entropy terms.
+
+        On the policy's own samples, the teacher's part gives the gradient of each token's reverse KL.
+        """
+        teacher_measures = {}
+        if inputs.teacher_logprobs is not None:
+            teacher_measures["teacher_kl"] = gap = inputs.logprobs.detach() - inputs.teacher_logprobs
+            inputs = replace(inputs, advantages=inputs.advantages - self.teacher_coef * gap)
+        losses, measures = policy_loss(inputs)
+        measures |= teacher_measures
         if inputs.reference_logprobs is not None:
             measures["kl"] = k3(inputs.logprobs, inputs.reference_logprobs)
             losses = losses + self.kl_coef * measures["kl"]
@@ -116,6 +148,8 @@ class PolicyGradient(Algorithm):
         return log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp()
 
     def _shaped_reward(self, sample: "Sample") -> float | None:
+        if not self.reward_coef:  # no judge was asked, and only the teacher gives advantages
+            return None if sample.lacks_episode else 0.0
         if sample.reward is None or self.overlong_shaping is None:
             return sample.reward
         return sample.reward - self.overlong_shaping.of(len(sample.tokens))
@@ -160,8 +194,8 @@ LOSSES: dict[str, type[PolicyGradient]] = {"cispo": Cispo, "clip": PpoClip, "sft
 
 
 def make_algorithm(config: "AlgorithmConfig", max_new_tokens: int) -> PolicyGradient:
-    """Build the algorithm that a recipe's `algorithm` section describes."""
-    settings = config.model_dump(exclude={"preset", "loss", "max_sampling_batches"})
+    """Build the algorithm that a recipe's `algorithm` section describes, leaving aside its `file`."""
+    settings = config.model_dump(exclude={"preset", "file", "loss", "max_sampling_batches"})
     if config.overlong_shaping:
         settings["overlong_shaping"] = OverlongPenalty(**settings["overlong_shaping"])
     return LOSSES[config.loss](**settings, max_new_tokens=max_new_tokens)

@@ -37,6 +37,8 @@ class SamplingParams:
     """The oldest policy version that may be sampled from."""
     repeat_whole_groups: bool = False
     """Sample all of a group that a crash cut short, because rounding depends on the batch."""
+    stop: tuple[str, ...] = ()
+    """Texts that end a sample."""
 
     @classmethod
     def for_training(cls, recipe: Recipe, min_version: int) -> Self:
@@ -48,6 +50,7 @@ class SamplingParams:
             seed=recipe.train.seed,
             min_version=min_version,
             repeat_whole_groups=recipe.train.deterministic,
+            stop=tuple(recipe.rollout.stop),
         )
 
 
@@ -107,13 +110,14 @@ class GroupGeneration:
         async with aclosing(replies):
             async for reply in replies:
                 tokens = np.array(reply.token_ids, np.int32)
+                text = self._tokenizer.response_text(prompt_ids, tokens)
                 yield Sample(
                     index=reply.index,
                     version=reply.policy.version,
                     tokens=tokens,
                     logprobs=np.array(reply.logprobs, np.float32),
-                    truncated=reply.truncated,
-                    text=self._tokenizer.response_text(prompt_ids, tokens),
+                    truncated=reply.truncated and not any(stop in text for stop in params.stop),
+                    text=text,
                 )
 
     def policy_for(self, index: int, tasks: asyncio.TaskGroup) -> NextMessage:
@@ -162,6 +166,7 @@ class GroupGeneration:
             temperature=params.temperature,
             top_p=params.top_p,
             stop_token_ids=self._tokenizer.stop_token_ids,
+            stop=params.stop,
         )
         wanted = {
             index: WantedSample(

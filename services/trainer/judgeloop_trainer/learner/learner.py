@@ -5,6 +5,7 @@ The trainer makes each call on all ranks at once.
 
 import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from judgeloop_trainer.algorithm.base import LossInputs
 from judgeloop_trainer.algorithm.batch import Completion, MicroBatch
 from judgeloop_trainer.learner import distributed
 from judgeloop_trainer.learner.lora import LoraTuning
-from judgeloop_trainer.learner.messages import LearnerSettings, ProbeResult, Sums, Update
+from judgeloop_trainer.learner.messages import LearnerSettings, PolicySettings, ProbeResult, Sums, Update
 from judgeloop_trainer.learner.optimizers import OPTIMIZERS
 from judgeloop_trainer.learner.packing import PackedRow
 from judgeloop_trainer.learner.policy import DUMMY_COMPLETION, Policy
@@ -39,12 +40,16 @@ class Learner:
         if self._needs.reference_logprobs:
             self._reference = [distributed.local_shard(p).clone() for p in self.parameters.values()]
         self._sums: Counter[str] = Counter()
+        self._teacher = (
+            Policy(_teacher_settings(settings.policy, teacher)) if (teacher := self._needs.teacher) else None
+        )
 
     def why_prompts_cannot_be_shared(self) -> str | None:
         return self.policy.unshared_reason
 
     def accumulate(self, micro_batch: MicroBatch) -> None:
         """Add the micro-batch's gradient. It is a sum, so the split into rounds does not matter."""
+        self._ask_teacher(micro_batch)
         for row in self.policy.rows(micro_batch):
             loss, sums = self._loss(row)
             (loss * distributed.world_size()).backward()  # FSDP takes the ranks' mean
@@ -53,6 +58,7 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, micro_batch: MicroBatch) -> Sums:
         """Return this rank's sums of the loss and its measures, and leave the gradient as it is."""
+        self._ask_teacher(micro_batch)
         sums: Counter[str] = Counter()
         for row in self.policy.rows(micro_batch):
             sums.update(self._loss(row)[1])
@@ -86,11 +92,7 @@ class Learner:
     @torch.no_grad()
     def compute_logprobs(self, micro_batch: MicroBatch) -> list[Logprobs]:
         """Return each completion's logprobs under the present weights."""
-        logprobs: list[Logprobs] = []
-        for row in self.policy.rows(micro_batch):
-            lengths = [len(completion.tokens) for completion in row.completions]
-            logprobs += [part.numpy() for part in self.policy.logprobs(row)[0].cpu().split(lengths)]
-        return logprobs[: sum(len(group.completions) for group in micro_batch)]
+        return _logprobs_under(self.policy, micro_batch)
 
     def export(self) -> Adapter:
         """Return the adapter for an engine, in the model's number format, which it would get anyway."""
@@ -124,6 +126,15 @@ class Learner:
             sums.update(each)
         return dict(sums)
 
+    @torch.no_grad()
+    def _ask_teacher(self, micro_batch: MicroBatch) -> None:
+        if self._teacher:
+            completions = [completion for group in micro_batch for completion in group.completions]
+            for completion, logprobs in zip(
+                completions, _logprobs_under(self._teacher, micro_batch), strict=True
+            ):
+                completion.teacher_logprobs = logprobs
+
     def _loss(self, row: PackedRow) -> tuple[Tensor, Sums]:
         """Return the weighted sum of the row's losses, and what it adds to the metrics."""
         inputs = self._loss_inputs(row)
@@ -146,6 +157,7 @@ class Learner:
         old = [completion.old_logprobs for completion in completions if completion.old_logprobs is not None]
         old_logprobs = logprobs.new_tensor(np.concatenate(old)) if old else logprobs.detach()
         sampled = np.concatenate([completion.sampler_logprobs for completion in completions])
+        taught = [c.teacher_logprobs for c in completions if c.teacher_logprobs is not None]
         return LossInputs(
             logprobs=logprobs,
             old_logprobs=old_logprobs,
@@ -154,6 +166,7 @@ class Learner:
             entropies=entropies,
             lengths=lengths,
             reference_logprobs=reference,
+            teacher_logprobs=logprobs.new_tensor(np.concatenate(taught)) if taught else None,
             token_values={
                 name: logprobs.new_tensor(np.concatenate([_token_values(c, name) for c in completions]))
                 for name in self._needs.token_values
@@ -175,6 +188,27 @@ class Learner:
             kept = own.clone()
             own.copy_(other)
             other.copy_(kept)
+
+
+def _teacher_settings(policy: PolicySettings, teacher: str) -> PolicySettings:
+    """The teacher has the policy's temperature, but no top-p: a token outside its nucleus must cost much."""
+    return replace(
+        policy,
+        model=teacher,
+        tuning="frozen",
+        adapter=None,
+        quantization=None,
+        top_p=1,
+        activation_checkpointing=False,
+    )
+
+
+def _logprobs_under(policy: Policy, micro_batch: MicroBatch) -> list[Logprobs]:
+    logprobs: list[Logprobs] = []
+    for row in policy.rows(micro_batch):
+        lengths = [len(completion.tokens) for completion in row.completions]
+        logprobs += [part.numpy() for part in policy.logprobs(row)[0].cpu().split(lengths)]
+    return logprobs[: sum(len(group.completions) for group in micro_batch)]
 
 
 def _token_values(completion: Completion, name: str) -> TokenValues:

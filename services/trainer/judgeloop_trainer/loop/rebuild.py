@@ -11,7 +11,7 @@ from judgeloop_common.recipe import Recipe
 from judgeloop_common.service.ledger import STARTUP
 from judgeloop_store.run.folder import RunFolder
 from judgeloop_trainer.algorithm.base import Algorithm
-from judgeloop_trainer.algorithm.policy_gradient import make_algorithm
+from judgeloop_trainer.algorithm.user_file import recipe_algorithm
 from judgeloop_trainer.learner.hosting.remote import RemoteLearner, learner_settings
 from judgeloop_trainer.learner.messages import LearnerSettings
 from judgeloop_trainer.loop.controls import Controls
@@ -88,4 +88,4 @@ class Rebuild:
         if origin is None or step > origin.step:
             return self.recipe, self.algorithm
         parents = origin.recipe_of_step(step, self.recipe)
-        return parents, make_algorithm(parents.algorithm, parents.rollout.max_new_tokens)
+        return parents, recipe_algorithm(parents)

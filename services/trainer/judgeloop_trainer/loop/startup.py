@@ -188,11 +188,11 @@ class Startup:
         )
 
     def _sampling(self, data: _Data, scorer: Scorer | None, steps: range, rows: RowStream) -> _Parts:
-        assert self.sampler and scorer and self.judges
+        assert self.sampler
         recipe, controls, progress = self.recipe, self.controls, self.progress
-        groups = GroupFactory(recipe, scorer.tasks)
+        groups = GroupFactory(recipe, scorer.tasks if scorer else None)
         stand_ins = StandIns(data.datasets, groups)
-        scoring = Scoring(scorer, reward_weights(recipe), stand_ins)
+        scoring = Scoring(scorer, reward_weights(recipe), stand_ins) if scorer else None
         collector = Collector(
             generation=Generation(data.tokenizer, self.sampler),
             episode_runners=episode_runners(recipe, self.environments, data.tokenizer, stand_ins),
@@ -201,12 +201,18 @@ class Startup:
             one_at_a_time=recipe.train.deterministic,
         )
         collector.recall(progress.folder.latest_logs())
-        second_judge = SecondJudge(recipe, self.judges, progress)
+        teacher = (
+            HeldOutLoss(self.learner, recipe.train, ("teacher_kl",)) if recipe.algorithm.teacher else None
+        )
+        oversight = None
+        if self.judges and scoring:
+            second_judge = SecondJudge(recipe, self.judges, progress)
+            oversight = Oversight(Alarms(recipe.oversight, progress), second_judge, scoring)
         return _Parts(
             SampledSteps(recipe, self.algorithm, steps, rows, groups, collector, progress.folder, controls),
-            SampledValidator(recipe, data.val, groups, collector, scoring, progress.folder),
+            SampledValidator(recipe, data.val, groups, collector, scoring, teacher, progress.folder),
             Publisher(recipe, self.learner, self.sampler, data.tokenizer, controls),
-            Oversight(Alarms(recipe.oversight, progress), second_judge, scoring),
+            oversight,
         )
 
 
@@ -223,7 +229,10 @@ def _check_second_judges(used: set[str], served: Collection[str]) -> None:
 def _load_data(recipe: Recipe) -> _Data:
     # Importing transformers takes seconds, which the event loop cannot spare.
     from judgeloop_store.data import load_data
+    from judgeloop_store.data.teacher import require_fitting_teacher
     from judgeloop_store.tokenizer import PolicyTokenizer
 
     tokenizer = PolicyTokenizer(recipe.model)
-    return _Data(tokenizer, *load_data(recipe, tokenizer))
+    data = _Data(tokenizer, *load_data(recipe, tokenizer))
+    require_fitting_teacher(recipe, tokenizer, data.datasets)
+    return data

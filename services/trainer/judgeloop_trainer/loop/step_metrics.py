@@ -62,6 +62,11 @@ def breakdown(groups: Iterable[Group], data: "Dataset") -> Metrics:
     }
 
 
+def row_rewards(groups: Iterable[Group]) -> list[tuple[int, list[float]]]:
+    """Return each group's row and rewards. A row that was skipped has none."""
+    return [(group.row, [s.reward for s in group.in_order() if s.reward is not None]) for group in groups]
+
+
 def sample_metrics(log: RolloutLog) -> Metrics:
     """Describe all that was sampled, filtered groups included, and before any shaping."""
     samples = [sample for group in log.groups.values() for sample in group.samples.values()]
@@ -103,8 +108,8 @@ def step_metrics(step: int, log: RolloutLog, result: StepResult) -> Metrics:
         "groups_flat": sum(not any(values) for values in in_loss),
         "groups_masked": len(result.advantages) - len(in_loss),
         "groups_filtered": len(groups) - len(result.advantages),
-        "staleness_mean": fmean(staleness),
-        "staleness_max": max(staleness),
+        "staleness_mean": _mean(staleness),
+        "staleness_max": max(staleness, default=None),
         "learning_rate": result.learning_rate,
         **_update_metrics(result.updates),
     }

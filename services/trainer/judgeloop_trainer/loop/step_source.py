@@ -5,6 +5,7 @@ and replays the steps that the log holds already. `supervised.py` and `rebuild.p
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol, Self
 
@@ -159,6 +160,9 @@ class SampledSteps:
         self._folder = folder
         self._controls = controls
         self._admitted: dict[int, Step] = {}
+        self._history: defaultdict[int, list[list[float]]] = defaultdict(list)
+        """Each row's rewards in the first `_steps_in_history` steps, if the algorithm needs them."""
+        self._steps_in_history = 0
 
     @property
     def rows_drawn(self) -> int:
@@ -198,9 +202,10 @@ class SampledSteps:
         group: Group | None = first
         async with self._collector.one_at_a_time:
             while group:
-                await self._collector.complete(group, step.log, params, timer)
-                if not self._is_filtered(group):
-                    break
+                if not self._is_skipped(group):
+                    await self._collector.complete(group, step.log, params, timer)
+                    if not self._is_filtered(group):
+                        break
                 self._refuse_endless_filtering(step)
                 group = self._draw_group(step.log, first.slot)
         step.deliver(first.slot, group)
@@ -211,6 +216,16 @@ class SampledSteps:
         number, epoch, row = drawn
         return log.add_group(self._groups.new_group(row, id=number, slot=slot, epoch=epoch))
 
+    def _is_skipped(self, group: Group) -> bool:
+        """A skipped row stays in the log as a group without samples, so that it counts as drawn."""
+        if group.samples or not self._algorithm.needs.row_history:
+            return False
+        for metrics in self._folder.steps[self._steps_in_history :]:
+            for row, rewards in metrics.get("row_rewards", ()):
+                self._history[row].append(rewards)
+        self._steps_in_history = len(self._folder.steps)
+        return self._algorithm.skips(self._history[group.row])
+
     def _is_filtered(self, group: Group) -> bool:
         """A group that the judge failed on or mostly rejected stays, so that a resume can mend it."""
         if self._algorithm.keeps(group) or is_mostly_rejected([group], self._recipe.train):
@@ -220,7 +235,10 @@ class SampledSteps:
     def _refuse_endless_filtering(self, step: Step) -> None:
         rows = len(step.log.groups)
         if rows >= self._recipe.algorithm.max_sampling_batches * self._recipe.train.prompts_per_step:
+            cause = "nearly every group's rewards are all equal"
+            if file := self._recipe.algorithm.file:
+                cause += f", or {file.name} skips or drops it"
             raise InputError(
-                f"Dynamic sampling drew {rows} rows without filling step {step.number}: nearly every group's "
-                "rewards are all equal. Look at the task, or raise algorithm.max_sampling_batches."
+                f"Dynamic sampling drew {rows} rows without filling step {step.number}: {cause}. "
+                "Look at the task, or raise algorithm.max_sampling_batches."
             )

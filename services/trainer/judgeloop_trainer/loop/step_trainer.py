@@ -12,7 +12,7 @@ from judgeloop_trainer.algorithm.batch import Round
 from judgeloop_trainer.algorithm.batching import RoundPacker, ScoredGroup, imbalance, with_advantages
 from judgeloop_trainer.learner.hosting.remote import RemoteLearner
 from judgeloop_trainer.loop.controls import Controls
-from judgeloop_trainer.loop.step_metrics import StepResult, StepTimer, breakdown, step_metrics
+from judgeloop_trainer.loop.step_metrics import StepResult, StepTimer, breakdown, row_rewards, step_metrics
 from judgeloop_trainer.loop.step_source import Step
 from judgeloop_trainer.monitor.failed_rows import refuse_failure_pattern
 from judgeloop_trainer.monitor.progress import Progress
@@ -129,6 +129,9 @@ class StepTrainer:
                 metrics |= breakdown(step.log.groups.values(), self._data)
             else:
                 metrics |= {"judged": False, "groups_flat": 0}
+            metrics |= self._algorithm.step_metrics([step.log.groups[id] for id in result.advantages])
+            if self._algorithm.needs.row_history:
+                metrics["row_rewards"] = row_rewards(step.log.groups.values())
             step.log.commit(metrics | self._step_timer.lap(metrics["tokens_generated"]), result.advantages)
         assert step.log.committed
         is_new = self._progress.add_step(step.log.committed["metrics"])

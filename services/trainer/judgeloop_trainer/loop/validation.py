@@ -16,6 +16,7 @@ from judgeloop_trainer.collect.collector import Collector
 from judgeloop_trainer.collect.generation import SamplingParams
 from judgeloop_trainer.collect.groups import GroupFactory
 from judgeloop_trainer.collect.scoring import Scoring
+from judgeloop_trainer.loop.held_out_loss import HeldOutLoss
 from judgeloop_trainer.loop.step_metrics import breakdown, reward_metrics, sample_metrics
 from judgeloop_trainer.monitor.failed_rows import failed_rows, is_pattern
 from judgeloop_trainer.monitor.rejections import rejection_reasons
@@ -60,7 +61,7 @@ class Validator(ABC):
 
 
 class SampledValidator(Validator):
-    """Has the policy answer the held-out rows, and the judge score those answers."""
+    """Has the policy answer the held-out rows, and the judge, the teacher or both score those answers."""
 
     def __init__(
         self,
@@ -68,14 +69,16 @@ class SampledValidator(Validator):
         data: "Dataset | None",
         groups: GroupFactory,
         collector: Collector,
-        scoring: Scoring,
+        scoring: Scoring | None,
+        teacher: HeldOutLoss | None,
         folder: RunFolder,
     ) -> None:
         super().__init__(recipe, data, folder)
         self._groups = groups
         self._collector = collector
         self._scoring = scoring
-        self._win_rate = WinRate(scoring, folder, patience_seconds=recipe.train.stall_seconds / 2)
+        self._teacher = teacher
+        self._win_rate = scoring and WinRate(scoring, folder, patience_seconds=recipe.train.stall_seconds / 2)
 
     async def _measure(self, data: "Dataset", version: int) -> Metrics:
         log = RolloutLog.reopen(self._folder.log_path("val", version))
@@ -89,8 +92,12 @@ class SampledValidator(Validator):
             at_once=min(len(data), _GROUPS_AT_ONCE),
             progress=lambda: f"The validation at step {version} has begun {len(log.groups):,} rows",
         )
-        win_rate = await self._win_rate.measure(version, log)
-        metrics = {"step": version, **sample_metrics(log), **self._reward(log, data), **win_rate}
+        metrics = {"step": version, **sample_metrics(log)}
+        if self._teacher:
+            taught = await self._teacher.measure(log.groups.values(), data.source_of)
+            metrics |= {"teacher_kl": taught["teacher_kl"]} if self._scoring else taught | {"judged": False}
+        if self._scoring and self._win_rate:
+            metrics |= self._reward(log, data, self._scoring) | await self._win_rate.measure(version, log)
         log.commit(metrics, {})
         return metrics
 
@@ -107,9 +114,9 @@ class SampledValidator(Validator):
             return params
         return replace(params, temperature=config.val_temperature)
 
-    def _reward(self, log: RolloutLog, data: "Dataset") -> Metrics:
+    def _reward(self, log: RolloutLog, data: "Dataset", scoring: Scoring) -> Metrics:
         """Return the reward by which versions can be compared, or else no reward and the `reason`."""
-        groups = [group for group in log.groups.values() if not self._scoring.is_judged_as_group(group)]
+        groups = [group for group in log.groups.values() if not scoring.is_judged_as_group(group)]
         samples = [sample for group in groups for sample in group.samples.values()]
         failed = sum(sample.verdict.status == "failed" for sample in samples if sample.verdict)
         rejected = rejection_reasons(groups)

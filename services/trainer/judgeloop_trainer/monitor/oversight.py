@@ -18,6 +18,7 @@ class Oversight:
 
     def add_step(self, number: int, groups: list[Group], *, is_new: bool) -> None:
         """Look at a committed step. One that was only replayed has been looked at by an earlier start."""
+        groups = [group for group in groups if group.samples]  # the algorithm may have skipped some
         self.alarms.add(number, groups)
         if not is_new:
             return

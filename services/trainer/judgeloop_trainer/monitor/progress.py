@@ -97,6 +97,7 @@ class Progress:
             "val_reward_before": rewards.get(self.folder.fork_step),
             "val_reward_after": rewards.get(self.step) if self.step > self.folder.fork_step else None,
             **self._before_and_after("loss"),
+            **self._before_and_after("teacher_kl"),
             "val_reason": validations.get(self.step, {}).get("reason"),
             "best_step": self.folder.best_step(),
             "shares": totals.shares(steps),

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -82,6 +83,8 @@ class EmbeddedEngine:
         vocabulary = self.model.get_input_embeddings().num_embeddings
         if max(request.prompt_ids) >= vocabulary:
             raise InputError(f"Token id {max(request.prompt_ids)} is outside the vocabulary of {vocabulary}.")
+        if request.stop:
+            request = replace(request, decode=await asyncio.to_thread(self._api.decoder))
         image_indices = await asyncio.to_thread(self._find_images, request) if request.images else []
         ended: asyncio.Queue[Sample | Exception] = asyncio.Queue()
         deliver = partial(_deliver, asyncio.get_running_loop(), ended)

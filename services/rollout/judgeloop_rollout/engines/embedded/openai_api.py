@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import jinja2
@@ -82,6 +82,10 @@ class OpenAiApi:
     def _tokenizer(self) -> Any:
         """The policy's tokenizer. Training needs none, so it is loaded for the first person who asks."""
         return load_tokenizer(self._config, self._vision)
+
+    def decoder(self) -> Callable[[list[int]], str]:
+        """Return a function from ids to their text, with special tokens. The first call loads a tokenizer."""
+        return partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
 
     @cached_property
     def _stop_token_ids(self) -> frozenset[int]:

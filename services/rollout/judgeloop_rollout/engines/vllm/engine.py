@@ -88,13 +88,19 @@ class VllmEngine:
         image_prompt = None
         if request.images:
             image_prompt = await self._image_prompts.collapse(request, self._base_model)
-        sampling = _NEUTRAL_SAMPLING | {
+        sampling: dict[str, Any] = _NEUTRAL_SAMPLING | {
             "max_tokens": request.max_new_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
             "stop_token_ids": sorted(request.stop_token_ids),
             "ignore_eos": True,  # the request's stop tokens are the only ones
         }
+        if request.stop:
+            sampling |= {
+                "stop": list(request.stop),
+                "skip_special_tokens": False,
+                "spaces_between_special_tokens": False,
+            }
         if request.urgent:
             sampling["priority"] = -1  # samples have 0, and the lowest goes first
 
