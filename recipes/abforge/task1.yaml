@@ -1,5 +1,6 @@
 # ABForge's task 1, naming a paper's ablation objectives, judged through an API. Two GPUs.
 # Run only as part of both.yaml.
+# With four GPUs, set train.ranks_per_node=2 and rollout.replicas=2.
 #
 #   judgeloop prepare abforge_task1 data/train --out data/abforge_task1
 #   judgeloop run recipes/abforge/task1.yaml --env-file judge.env
@@ -29,7 +30,5 @@ train:
   schedule: cosine
   warmup_share: 0.02
   final_rate_share: 0.1
-  micro_batch_tokens: 36864   # a whole group at its longest, so that its prompt is computed once
-  activation_checkpointing: true
   save_every: 100
   val_every: 25

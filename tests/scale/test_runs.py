@@ -160,7 +160,7 @@ def test_abforges_own_recipe_trains_a_tiny_qwen3(tmp_path):
             "run_dir": "run",
             "model": {"name": str(model)},
             "data": {"train": files, "val": None},
-            "rollout": {"max_new_tokens": 8, "vllm": VLLM_CPU | {"max_model_len": 4096}},
+            "rollout": {"max_new_tokens": 8, "replicas": 1, "vllm": VLLM_CPU | {"max_model_len": 4096}},
             "judge": {"backend": {"url": provider.url, "model": "judge"}},
             "train": {"prompts_per_step": 2, "ranks_per_node": 2},
         }

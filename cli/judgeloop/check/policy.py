@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import transformers
 
+from judgeloop.check.families import require_trainable
 from judgeloop.check.memory import ModelShape
 from judgeloop.check.report import Report
 from judgeloop_client.replicas import ReplicaSet
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, StillStartingError
+from judgeloop_common.model.experts import adapter_shapes, fused_experts, targeted_experts
 from judgeloop_common.model.peft_files import require_plain_lora
 from judgeloop_common.model.pretrained import (
     language_parameters,
@@ -42,6 +44,7 @@ _GAP_FLOAT32, _GAP_16_BITS, _GAP_UNQUANTISED = "under 0.0001", "about 0.04", "ab
 def measure(recipe: Recipe, config: Any, report: Report) -> ModelShape:
     """Count the model's parameters and report them. Raises if it cannot be trained or served."""
     model = _build(recipe.model, config)
+    require_trainable(recipe, config)
     rank, trained = _trained(recipe.model, model)
     shape = ModelShape(
         config.get_text_config(),
@@ -94,10 +97,14 @@ def _trained(settings: ModelConfig, model: Any) -> tuple[int | None, int]:
             name: layer for name, layer in model.named_modules() if layer is model.get_output_embeddings()
         }
         adaptable = linear_layers(model) | head
-        adapter.require_fit({name: layer_shape(layer) for name, layer in adaptable.items()}, settings.name)
+        shapes = {name: (*layer_shape(layer), 1) for name, layer in adaptable.items()}
+        adapter.require_fit(shapes | adapter_shapes(fused_experts(model)), settings.name)
         return adapter.rank, adapter.count_parameters()
-    layers = lora_layers(model, settings.lora.target_modules).values()
-    return settings.lora.rank, settings.lora.rank * sum(sum(layer_shape(layer)) for layer in layers)
+    targets = settings.lora.target_modules
+    per_rank = sum(sum(layer_shape(layer)) for layer in lora_layers(model, targets).values())
+    for inputs, outputs, experts in adapter_shapes(targeted_experts(model, targets)).values():
+        per_rank += experts * (inputs + outputs)
+    return settings.lora.rank, settings.lora.rank * per_rank
 
 
 def _in_4_bits(settings: ModelConfig, model: Any) -> int:

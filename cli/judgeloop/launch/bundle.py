@@ -156,7 +156,7 @@ class LaunchBundle:
 
 
 def find_user_code(recipe: JudgeRecipe) -> Imports:
-    """Find the recipe's Python graders, environments and algorithm, what they import, and its `launch_files`."""
+    """Find the recipe's own Python files, what they import, and its `launch_files`."""
     graders = [grader for task in recipe.judge.tasks.values() for grader, _ in leaves(task)]
     found = Imports({file for path in recipe.launch_files for file in files_at(path)})
     for section in (*graders, *recipe.environments.values(), recipe.algorithm):

@@ -18,7 +18,7 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank."""
     target_modules: list[str] | None = Field(None, min_length=1)
     """Names of the linear layers to adapt, such as q_proj. By default all but the output layer,
-    or in a mixture of experts those of attention."""
+    or in a mixture of experts those of attention. Add `experts` to adapt every expert too."""
 
 
 class ModelConfig(Section):

@@ -56,12 +56,12 @@ class SavedAdapter(Saved):
     def count_parameters(self) -> int:
         return sum(map(math.prod, self._shapes().values()))
 
-    def require_fit(self, layers: Mapping[str, tuple[int, int]], model: str) -> None:
-        """Raise unless the adapter fits. `layers` has each linear layer's numbers of inputs and outputs."""
+    def require_fit(self, layers: Mapping[str, tuple[int, int, int]], model: str) -> None:
+        """Raise unless the adapter fits. `layers` has each layer's numbers of inputs, outputs and experts."""
         fitting = {}
-        for name, (inputs, outputs) in layers.items():
-            fitting[f"base_model.model.{name}.lora_A.weight"] = [self.rank, inputs]
-            fitting[f"base_model.model.{name}.lora_B.weight"] = [outputs, self.rank]
+        for name, (inputs, outputs, experts) in layers.items():
+            fitting[f"base_model.model.{name}.lora_A.weight"] = [experts * self.rank, inputs]
+            fitting[f"base_model.model.{name}.lora_B.weight"] = [outputs, experts * self.rank]
         for name, shape in sorted(self._shapes().items()):
             if name.endswith(("lora_A.weight", "lora_B.weight")) and fitting.get(name) != shape:
                 raise InputError(f"The adapter in {self.folder} does not fit {model}, starting at {name}.")

@@ -74,8 +74,8 @@ def _for_the_trainer(error: Exception, method: str) -> Exception:
         return error
     if isinstance(error, torch.OutOfMemoryError):
         return InputError(
-            "The learner ran out of GPU memory. Lower train.micro_batch_tokens, "
-            "set train.activation_checkpointing=true, or give it more ranks."
+            "The learner's weights and optimizer leave no room on its GPU. Give it more ranks or a larger "
+            "train.gpu_memory_share, or see docs/scale.md for 4 and 8 bits."
         )
     traceback.print_exception(error)
     if isinstance(error, torch.distributed.DistError) or "gloo" in str(error).lower():

@@ -39,6 +39,8 @@ class Learner:
         """This rank's shards of the trained weights as the run began, if the algorithm needs them."""
         if self._needs.reference_logprobs:
             self._reference = [distributed.local_shard(p).clone() for p in self.parameters.values()]
+        self._accumulated: list[MicroBatch] = []
+        """This rank's micro-batches since the last update."""
         self._sums: Counter[str] = Counter()
         self._teacher = (
             Policy(_teacher_settings(settings.policy, teacher)) if (teacher := self._needs.teacher) else None
@@ -50,10 +52,18 @@ class Learner:
     def accumulate(self, micro_batch: MicroBatch) -> None:
         """Add the micro-batch's gradient. It is a sum, so the split into rounds does not matter."""
         self._ask_teacher(micro_batch)
-        for row in self.policy.rows(micro_batch):
-            loss, sums = self._loss(row)
-            (loss * distributed.world_size()).backward()  # FSDP takes the ranks' mean
-            self._sums.update(sums)
+        self._accumulated.append(micro_batch)
+        pending = [micro_batch]
+        while not all(self.policy.try_rows(each, self._accumulate_row) for each in pending):
+            # Memory ran out, and part of a gradient cannot be taken back. So the update starts again.
+            self.policy.model.zero_grad()
+            self._sums.clear()
+            pending = self._accumulated
+
+    def _accumulate_row(self, row: PackedRow) -> None:
+        loss, sums = self._loss(row)
+        (loss * distributed.world_size()).backward()  # FSDP takes the ranks' mean
+        self._sums.update(sums)
 
     @torch.no_grad()
     def evaluate(self, micro_batch: MicroBatch) -> Sums:
@@ -66,6 +76,7 @@ class Learner:
 
     def update(self, denominator: float, learning_rate: float) -> Update:
         """Divide the accumulated gradient, clip it and step. Without signal, the weights are left alone."""
+        self._accumulated.clear()
         if not (sums := self._take_sums()):
             return Update()
         parameters = self.parameters.values()

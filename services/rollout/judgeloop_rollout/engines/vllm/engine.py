@@ -235,7 +235,9 @@ class VllmEngine:
         if self._server is None:
             let_all_read(folder)
         try:
-            await self._client.post("/v1/load_lora_adapter", {"lora_name": adapter, "lora_path": str(folder)})
+            # The last key says that an adapter on experts has PEFT's layout. It does nothing for others.
+            request = {"lora_name": adapter, "lora_path": str(folder), "is_3d_lora_weight": True}
+            await self._client.post("/v1/load_lora_adapter", request)
         except RefusedError as error:
             if self._server and not await self._server.is_healthy():
                 raise
