@@ -18,6 +18,7 @@ from judgeloop_store.run import documents
 _NOT_HASHED = {
     *("path", "file", "workers", "max_concurrency", "max_retries", "max_output_tokens", "timeout_seconds"),
     *("url", "replicas", "api", "api_key_env", "auth", "entra_scope", "cache_breakpoint", "prices"),
+    *("api_key_header", "service_tier"),
     *("requests_per_minute", "tokens_per_minute", "vllm", "device", "batch_tokens"),
     *("max_parallel", "max_seconds", "token_env", "servers"),
 }

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +29,8 @@ class RolloutLog:
         self._images = path.parent / IMAGES
         self.groups: dict[int, Group] = {}
         self.cost = 0.0
+        self.usage: Counter[str] = Counter()
+        """The judge's calls, tokens and savings, as in `Usage` of judge.proto."""
         self.committed: dict[str, Any] | None = None
         self.damaged_lines: list[int] = []
         """Those that were left out, because they are damaged or refer to a line that is."""
@@ -167,6 +170,7 @@ class RolloutLog:
 
     def on_usage(self, usage: Usage) -> None:
         self.cost += usage.get("cost", 0)
+        self.usage.update({name: amount for name, amount in usage.items() if name != "cost"})
 
     def on_commit(self, metrics: jsonl.Record, groups: list[jsonl.Record]) -> None:
         self.committed = {"metrics": metrics, "groups": groups}

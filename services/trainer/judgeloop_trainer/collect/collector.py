@@ -11,7 +11,7 @@ from judgeloop_store.records import Group, GroupLog, Sample
 from judgeloop_trainer.collect.episode_runner import EpisodeRunner
 from judgeloop_trainer.collect.generation import Generation, GroupGeneration, SamplingParams
 from judgeloop_trainer.collect.scoring import Scoring
-from judgeloop_trainer.collect.stage_timer import InFlight, StageTimer
+from judgeloop_trainer.collect.stage_timer import InFlight, Slack, StageTimer
 
 if TYPE_CHECKING:
     from judgeloop_store.run.rollout_log import RolloutLog
@@ -42,8 +42,8 @@ class Collector:
         self._scoring = scoring
         self._in_flight = in_flight or InFlight()
 
-    def new_timer(self) -> StageTimer:
-        return StageTimer(self._in_flight)
+    def new_timer(self, slack_seconds: Slack = lambda: None) -> StageTimer:
+        return StageTimer(self._in_flight, slack_seconds)
 
     async def complete(
         self, group: Group, log: GroupLog, params: SamplingParams | None, timer: StageTimer
@@ -72,12 +72,13 @@ class Collector:
         *,
         at_once: int,
         progress: Callable[[], str],
+        slack_seconds: Slack = lambda: None,
     ) -> None:
         """Complete a stream of groups, `at_once` at a time. `progress` words a line to log now and then."""
 
         async def complete(group: Group) -> None:
             async with self.one_at_a_time:
-                await self.complete(group, log, params, self.new_timer())
+                await self.complete(group, log, params, self.new_timer(slack_seconds))
 
         await work_through(groups, complete, at_once, progress)
 

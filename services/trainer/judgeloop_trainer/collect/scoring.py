@@ -83,7 +83,7 @@ class Scoring:
         verdicts: dict[int, Verdict] = {}
         if task and to_judge:
             timer.move([sample.index for sample in to_judge], "judge")
-            verdicts = await self._judge(task, group, to_judge, log)
+            verdicts = await self._judge(task, group, to_judge, log, timer.slack_seconds())
         cost = sum(verdict.usage.get("cost", 0) for verdict in verdicts.values())
         for sample in samples:
             if sample.outcome:
@@ -101,7 +101,7 @@ class Scoring:
             self.scorer.remember(group_request(task.name, group, samples), asked_model=bool(asked_model))
 
     async def _judge(
-        self, task: pb.TaskInfo, group: Group, samples: Sequence[Sample], log: GroupLog
+        self, task: pb.TaskInfo, group: Group, samples: Sequence[Sample], log: GroupLog, slack: float | None
     ) -> dict[int, Verdict]:
         def charge(usage: pb.Usage) -> None:
             if usage.calls:
@@ -113,8 +113,11 @@ class Scoring:
         if self._stand_ins:
             stand_in = partial(_stand_in_request, self._stand_ins, task.name, group, samples)
         self.scorer.budget.require_room()
+        request = group_request(task.name, group, samples)
+        if slack is not None:
+            request.slack_seconds = slack
         try:
-            replies = await self.scorer.score(group_request(task.name, group, samples), charge, stand_in)
+            replies = await self.scorer.score(request, charge, stand_in)
         except (InputError, UnavailableError) as error:
             if isinstance(error, RequestRefused) and not self._stops_on_refusal:
                 return dict.fromkeys(indices, Verdict("failed", None, reason=str(error)))

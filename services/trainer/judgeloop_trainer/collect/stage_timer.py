@@ -1,11 +1,14 @@
 """Records where a group's time goes, so that the learner's wait for it can be charged to its causes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from judgeloop_common import clock
 
 STAGES = ("publishing", "rollout", "environment", "judge")
+
+Slack = Callable[[], float | None]
+"""Tells how long the learner can do without a slot's verdicts, or None if no learner waits for them."""
 
 _AFTER_PROGRESS = ("environment", "judge", None)
 """A sample enters these only when a message has been generated or a verdict has arrived."""
@@ -24,7 +27,8 @@ class InFlight:
 class StageTimer:
     """Times the samples of one slot in a step through the stages, also over any replacement groups."""
 
-    def __init__(self, in_flight: InFlight) -> None:
+    def __init__(self, in_flight: InFlight, slack_seconds: Slack) -> None:
+        self.slack_seconds = slack_seconds
         self._in_flight = in_flight
         self._current: dict[int, tuple[str, float]] = {}
         """Each unfinished sample's stage, and when it entered that."""

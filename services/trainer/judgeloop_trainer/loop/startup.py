@@ -22,6 +22,7 @@ from judgeloop_trainer.collect.collector import Collector
 from judgeloop_trainer.collect.episode_runner import environment_hashes, episode_runners
 from judgeloop_trainer.collect.generation import Generation
 from judgeloop_trainer.collect.groups import GroupFactory
+from judgeloop_trainer.collect.pace import LearnerPace
 from judgeloop_trainer.collect.sampler import Sampler
 from judgeloop_trainer.collect.scoring import Scoring, reward_weights
 from judgeloop_trainer.collect.stand_ins import StandIns
@@ -201,6 +202,7 @@ class Startup:
             one_at_a_time=recipe.train.deterministic,
         )
         collector.recall(progress.folder.latest_logs())
+        pace = LearnerPace(recipe, self.algorithm, progress.ledger)
         teacher = (
             HeldOutLoss(self.learner, recipe.train, ("teacher_kl",)) if recipe.algorithm.teacher else None
         )
@@ -209,7 +211,9 @@ class Startup:
             second_judge = SecondJudge(recipe, self.judges, progress)
             oversight = Oversight(Alarms(recipe.oversight, progress), second_judge, scoring)
         return _Parts(
-            SampledSteps(recipe, self.algorithm, steps, rows, groups, collector, progress.folder, controls),
+            SampledSteps(
+                recipe, self.algorithm, steps, rows, groups, collector, progress.folder, controls, pace
+            ),
             SampledValidator(recipe, data.val, groups, collector, scoring, teacher, progress.folder),
             Publisher(recipe, self.learner, self.sampler, data.tokenizer, controls),
             oversight,

@@ -85,6 +85,8 @@ def sample_metrics(log: RolloutLog) -> Metrics:
         "tokens_generated": sum(len(sample.tokens) for sample in samples),
         "cost": log.cost,
     }
+    if log.usage:
+        metrics["judge_usage"] = dict(sorted(log.usage.items()))
     if failed:
         metrics["failed_rows"] = failed
     if endings := Counter(sample.outcome.ending for sample in samples if sample.outcome):

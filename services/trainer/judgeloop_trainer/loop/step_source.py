@@ -7,6 +7,7 @@ and replays the steps that the log holds already. `supervised.py` and `rebuild.p
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Protocol, Self
 
 from judgeloop_common.errors import InputError
@@ -21,6 +22,7 @@ from judgeloop_trainer.algorithm.base import Algorithm
 from judgeloop_trainer.collect.collector import Collector
 from judgeloop_trainer.collect.generation import SamplingParams
 from judgeloop_trainer.collect.groups import GroupFactory
+from judgeloop_trainer.collect.pace import LearnerPace
 from judgeloop_trainer.collect.stage_timer import StageTimer
 from judgeloop_trainer.loop.controls import Controls
 from judgeloop_trainer.monitor.rejections import is_mostly_rejected
@@ -150,9 +152,11 @@ class SampledSteps:
         collector: Collector,
         folder: RunFolder,
         controls: Controls,
+        pace: LearnerPace,
     ) -> None:
         self._recipe = recipe
         self._algorithm = algorithm
+        self._pace = pace
         self._to_admit = steps
         self._rows = rows
         self._groups = groups
@@ -182,6 +186,7 @@ class SampledSteps:
             self._admitted[number] = step
 
     def take(self, number: int) -> Step | None:
+        self._pace.begin(number)
         step = self._admitted.pop(number, None)
         return step if step and step.log.groups else None
 
@@ -192,7 +197,7 @@ class SampledSteps:
         logged = {group.slot: group for group in log.groups.values()}  # a replacement overwrites the filtered
         for slot in range(self._recipe.train.prompts_per_step):
             if group := logged.get(slot) or self._draw_group(log, slot):
-                timer = self._collector.new_timer()
+                timer = self._collector.new_timer(partial(self._pace.slack_seconds, number, slot))
                 step.expect(slot, timer)
                 self._controls.spawn(self._fill_slot(step, group, params, timer))
         return step

@@ -90,6 +90,7 @@ class SampledValidator(Validator):
             log,
             self._params(version),
             at_once=min(len(data), _GROUPS_AT_ONCE),
+            slack_seconds=lambda: 0,
             progress=lambda: f"The validation at step {version} has begun {len(log.groups):,} rows",
         )
         metrics = {"step": version, **sample_metrics(log)}
