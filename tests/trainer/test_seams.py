@@ -187,7 +187,7 @@ async def test_answers_and_episodes_are_not_resumed_as_one(rig, first_has_enviro
 
 
 async def test_answers_that_eval_scored_well_become_supervised_rows(rig):
-    rig.write(val_rows=8)
+    rig.write(val_rows=8, data={"system_prompt": "Be brief."})
     await infer(rig)
     scores, out = await evaluate(rig), rig.folder / "best"
     prepare_answers([rig.folder / "a.scores.jsonl"], out, min_score=0.5, val_rows=2, seed=0)
@@ -197,7 +197,7 @@ async def test_answers_that_eval_scored_well_become_supervised_rows(rig):
     good = [
         line for line in latest_lines(rig.folder / "a.jsonl", "outputs") if scores[sample_id(line)] >= 0.5
     ]
-    assert 2 < len(good) < 16
+    assert 2 < len(good) < 16 and good[0]["prompt"].startswith("system: Be brief.")
     assert {(row.prompt, row.answer.text) for row in (*train, *val)} == {
         (g["prompt"], g["response"]) for g in good
     }

@@ -29,7 +29,7 @@ EXAMPLES = Path(__file__).parents[2] / "recipes/algorithms"
 
 async def test_own_advantages_never_see_a_failed_sample_and_the_file_is_part_of_the_run(rig):
     async def fail_one(request, response):
-        return failed("FAILURE_MALFORMED") if response.id == "train-0-1" else scored(1)
+        return failed("FAILURE_NO_VERDICT") if response.id == "train-0-1" else scored(1)
 
     file = rig.folder / "mine.py"
     file.write_text("def advantages(samples):\n    return [1 / 0]")
@@ -128,7 +128,7 @@ def test_the_teacher_adds_the_gradient_of_the_reverse_kl(tiny_model, tmp_path):
 
     completions = [Completion(a, p.detach().numpy(), n) for a, p, n in zip(answers, own, (1, 0), strict=True)]
     assert learner.evaluate([PromptGroup(prompt, completions)])["teacher_kl"] == pytest.approx(
-        gaps.sum(), 1e-4
+        gaps.sum().item(), 1e-4
     )
     learner.accumulate([PromptGroup(prompt, completions)])
     for name, parameter in student.named_parameters():

@@ -53,7 +53,16 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
     if run_dir:
         machine.require_programs(recipe)
         machine.import_services(recipe)
-    from judgeloop.check import algorithm, episodes, forecast, judge_context, judging, memory, policy
+    from judgeloop.check import (
+        algorithm,
+        episodes,
+        forecast,
+        hardware,
+        judge_context,
+        judging,
+        memory,
+        policy,
+    )
     from judgeloop.check.plan import RunPlan
     from judgeloop_store.data import load_data
     from judgeloop_store.tokenizer import PolicyTokenizer
@@ -83,7 +92,8 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
         forecast.describe_judging(plan, tasks, shape.active / recipe.train.ranks, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
     report.add("Main memory", memory.describe_main_memory(recipe, shape, int(train.prompt_lengths.max())))
+    report.memory = memory.estimate(recipe, shape, int(train.prompt_lengths.max()))
     if run_dir:
-        machine.count_gpus(recipe, report)
+        hardware.check_this_machine(recipe, report.memory, report)
         machine.require_disk_space(run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)
     return report

@@ -137,7 +137,8 @@ class VllmEngine:
     async def load(self, adapter: str, folder: Path) -> None:
         layout = canary.layout(folder)
         if layout not in self._proven_layouts:
-            await self._require_canary_effect(adapter, folder)
+            for block in canary.blocks(folder):
+                await self._require_canary_effect(adapter, folder, block)
             self._proven_layouts.add(layout)
         await self._load(adapter, folder)
 
@@ -212,14 +213,14 @@ class VllmEngine:
                 cause = "it has restarted, or another service uses it"
                 raise self._give_up(UnavailableError(f"vLLM at {self._url} has other weights: {cause}."))
 
-    async def _require_canary_effect(self, adapter: str, folder: Path) -> None:
-        """Raise `InputError` unless the adapter's canary changes vLLM's output.
+    async def _require_canary_effect(self, adapter: str, folder: Path, block: str) -> None:
+        """Raise `InputError` unless the canary of one of the adapter's blocks changes vLLM's output.
 
         vLLM loads an adapter for layers that it does not know, and ignores it. The adapter itself cannot show
         that while it is near zero, but a canary of the same shape does.
         """
-        name, canary_folder = f"{adapter}-canary", folder / "canary"
-        await asyncio.to_thread(canary.write_canary, folder, canary_folder)
+        name, canary_folder = f"{adapter}-canary-{block}", folder / f"canary-{block}"
+        await asyncio.to_thread(canary.write_canary, folder, canary_folder, block)
         await self._load(name, canary_folder)
         try:
             base = await top_logprobs(self, canary.PROMPTS, None)
@@ -229,7 +230,10 @@ class VllmEngine:
             await self.unload(name)
             shutil.rmtree(canary_folder)
         if not canary.had_effect(base, with_canary, base_again):
-            raise InputError("The adapter has no effect on vLLM: its layers' names are not this model's.")
+            raise InputError(
+                f"The adapter has no effect on vLLM's {block or 'model'} layers, which vLLM knows by other "
+                "names or cannot adapt. Leave them out of model.lora.target_modules."
+            )
 
     async def _load(self, adapter: str, folder: Path) -> None:
         if self._server is None:
