@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.models import save_tiny_model
 from tests.support.provider import Provider
 from tests.support.runs import read_json, read_lines
 
@@ -33,7 +34,8 @@ def install_wheel(folder, environment):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3000)
-def test_init_prepare_supervised_rl_infer_eval_and_win_rate(tiny_model, tmp_path):
+def test_init_prepare_supervised_rl_infer_eval_and_win_rate(tmp_path):
+    tiny_model = save_tiny_model(tmp_path / "model", max_position_embeddings=2048)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command, folder = install_wheel(tmp_path / "dist", environment), tmp_path / "empty"
     folder.mkdir()

@@ -137,7 +137,9 @@ def test_real_runs_share_their_verdicts_and_are_not_trained_twice(tiny_model, tm
     with Provider() as provider:
         task = {"grader": "rubric", "criteria": ["It is kind.", "It is short."]}
         judge = {"backend": {"url": provider.url, "model": "m"}, "tasks": {"task": task}}
-        recipe = write_recipe(tmp_path, tiny_model, judge=judge, train={"steps": 2, "deterministic": True})
+        recipe = write_recipe(
+            tmp_path, tiny_model, judge=judge, train={"steps": 2, "deterministic": True, "max_staleness": 0}
+        )
         command = ["sweep", recipe, "train.learning_rate=1e-2,1e-3"]
         first, second = (services.judgeloop(*command, timeout=900) for _ in range(2))
     print(first.stdout)
