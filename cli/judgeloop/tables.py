@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 _STYLE = re.compile(r"\x1b\[\d+m")
 
@@ -14,6 +15,11 @@ def aligned(table: Sequence[Sequence[str]]) -> list[str]:
         padded = [cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
         lines.append("  ".join(padded).rstrip())
     return lines
+
+
+def from_here(path: str | Path) -> str:
+    """Shorten a path that lies below the working folder."""
+    return str(path).removeprefix(f"{Path.cwd()}/")
 
 
 def _width(cell: str) -> int:

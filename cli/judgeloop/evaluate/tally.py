@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from judgeloop.tables import aligned
+from judgeloop.tables import aligned, from_here
 from judgeloop_store.results import Line, SampleId, sample_id
 
 _COMPONENTS_SHOWN = 12
@@ -31,7 +31,7 @@ class Tally:
     cost: float = 0
 
     def add(self, line: Line) -> None:
-        source = line.get("origin", "").rpartition(", row ")[0]
+        source = from_here(line.get("origin", "").rpartition(", row ")[0])
         self.verdicts[sample_id(line)] = Counted(
             line["key"], line["task"], source, line["status"], line["score"], line.get("components") or {}
         )
@@ -46,8 +46,10 @@ class Tally:
     def lines(self, describe: Callable[[Sequence[Counted]], str], *, with_components: bool) -> list[str]:
         """Describe all verdicts, and then those of each task and source if there are several."""
         verdicts = list(self.verdicts.values())
+        tasks, sources = ({getattr(each, kind) for each in verdicts} for kind in ("task", "source"))
+        is_one_to_one = len({(each.task, each.source) for each in verdicts}) == len(tasks) == len(sources)
         table = []
-        for kind in ("task", "source"):
+        for kind in ["task"] if is_one_to_one else ["task", "source"]:
             parts = defaultdict(list)
             for verdict in verdicts:
                 parts[getattr(verdict, kind)].append(verdict)

@@ -12,6 +12,7 @@ from judgeloop.arguments import EnvFiles, RecipeFile
 from judgeloop.launch import command as launchers
 from judgeloop.run.display import say
 from judgeloop.sweep.grid import Combination, split_overrides
+from judgeloop.tables import from_here
 from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_common.recipe.loading import default_run_dir
@@ -124,7 +125,7 @@ def _rank(folder: Path, recipes: list[Recipe]) -> None:
     from judgeloop.compare import run_tables
 
     finished = [recipe for recipe in recipes if _has_finished(recipe)]
-    folders = [recipe.run_dir for recipe in finished]
+    folders = [Path(from_here(recipe.run_dir)) for recipe in finished]
     by_validation = all(recipe.data.val for recipe in recipes)
     try:
         if finished and by_validation:
