@@ -9,6 +9,8 @@ from statistics import fmean
 from typing import Any, TypeGuard
 
 from judgeloop_store.report.advice import ONE_OFF_CAUSES
+from judgeloop_store.report.headline import headline_key
+from judgeloop_store.run import totals
 from judgeloop_store.run.jsonl import Record
 from judgeloop_store.run.reader import RunReader
 
@@ -18,6 +20,13 @@ Measure = str | Callable[[Record], Any]
 MAX_POINTS = 1000
 MAX_COMPONENTS = 48
 _TREND_FROM = 60
+_OF_THE_JUDGE = ("flat_groups", "outcomes", "cost")
+_OF_SAMPLING = ("logprob_gap", "staleness", "repetition", "kl")
+_HEADLINES = {
+    "reward_mean": ("reward", "Reward", "mean of the scored samples"),
+    "loss": ("loss", "Loss", "nats a token of the answers"),
+    "teacher_kl": ("teacher_kl", "KL to the teacher", "nats a sampled token"),
+}
 
 BLUE, ORANGE, GREEN, PURPLE, PINK, GREY = "#3b76e8", "#e8830c", "#1a9e77", "#9561e2", "#d9558f", "#8791a0"
 TIME_COLOURS = {
@@ -70,7 +79,11 @@ class Chart:
 
 
 def charts(run: RunReader) -> list[Chart]:
-    return [*_reward_charts(run), *_policy_charts(run), *_health_charts(run), *_time_charts(run)]
+    """Return the charts that mean something for this run. One without a judge has none of its."""
+    every = [*_reward_charts(run), *_policy_charts(run), *_health_charts(run), *_time_charts(run)]
+    key = headline_key(run)
+    left_out = {"reward_mean": (), "teacher_kl": _OF_THE_JUDGE, "loss": _OF_THE_JUDGE + _OF_SAMPLING}[key]
+    return [chart for chart in every if chart.id not in left_out]
 
 
 def component_names(run: RunReader) -> list[str]:
@@ -78,11 +91,33 @@ def component_names(run: RunReader) -> list[str]:
 
 
 def reward_chart(run: RunReader) -> Chart:
-    return Chart("reward", "reward", "Reward", _both(run, "reward_mean"), "mean of the scored samples")
+    return _headline_chart(run, headline_key(run))
+
+
+def _headline_chart(run: RunReader, key: str) -> Chart:
+    name, title, note = _HEADLINES[key]
+    return Chart(name, "reward", title, _both(run, key), note)
+
+
+def _charts_by_part(run: RunReader, part: str) -> Iterable[Chart]:
+    """Yield a chart for each of the run's `tasks` or `sources`, which its lines have if there are several."""
+    key = headline_key(run)
+    names = sorted({name for line in (*run.steps, *run.validations) for name in line.get(part, ())})
+    for name in names[:MAX_COMPONENTS]:
+        note = f"{totals.HEADLINE_NAMES[key]} of this {part.removesuffix('s')}"
+        yield Chart(f"{part}-{name}", "parts", name, _both(run, _of_part(part, name, key)), note)
+
+
+def _of_part(part: str, name: str, key: str) -> Measure:
+    return lambda line: line.get(part, {}).get(name, {}).get(key)
 
 
 def _reward_charts(run: RunReader) -> Iterable[Chart]:
     yield reward_chart(run)
+    if headline_key(run) != "teacher_kl" and any("teacher_kl" in line for line in run.steps):
+        yield _headline_chart(run, "teacher_kl")
+    yield from _charts_by_part(run, "tasks")
+    yield from _charts_by_part(run, "sources")
     yield from _win_rate_chart(run)
     by_step = defaultdict(list)
     for opinion in run.second_opinions.values():
@@ -129,6 +164,10 @@ def _policy_charts(run: RunReader) -> Iterable[Chart]:
     yield kl
     yield Chart("grad_norm", "policy", "Gradient norm", _training(run, "grad_norm"), "before clipping")
     yield Chart("logprob_gap", "policy", "Logprob gap", _training(run, "logprob_gap"), "sampler to learner")
+    own = sorted({key for line in run.steps for key in line if key.startswith("algorithm/")})
+    for key in own[:MAX_COMPONENTS]:
+        name = key.removeprefix("algorithm/")
+        yield Chart(f"algorithm-{name}", "policy", name, _training(run, key), "from the algorithm's file")
 
 
 def _health_charts(run: RunReader) -> Iterable[Chart]:
@@ -167,11 +206,21 @@ def _time_charts(run: RunReader) -> Iterable[Chart]:
     ]
     empty = "Nothing charged: the judge is local, or its backend has no prices."
     yield Chart("cost", "time", "Judge cost", spent, "so far", empty)
+    saved = [
+        Series(name, colour, _running_total(run.steps, _inner("judge_usage", key)))
+        for name, colour, key in (("flex tier", GREEN, "flex_saving"), ("prompt cache", BLUE, "cache_saving"))
+    ]
+    if any(series.points for series in saved):
+        yield Chart("savings", "time", "Saved on the judge", saved, "in training, so far")
 
 
 def _running_cost(lines: list[Record]) -> Points:
-    totals = accumulate(line.get("cost") or 0 for line in lines)
-    by_step = {line["step"]: total for line, total in zip(lines, totals, strict=True)}
+    return _running_total(lines, "cost")
+
+
+def _running_total(lines: list[Record], measure: Measure) -> Points:
+    sums = accumulate(_value(line, measure) or 0 for line in lines)
+    by_step = {line["step"]: total for line, total in zip(lines, sums, strict=True)}
     lines = [{"step": step, "cost": total} for step, total in by_step.items()]
     return _points(lines, "cost") if any(by_step.values()) else []
 
@@ -196,11 +245,15 @@ def _line(name: str, colour: str, lines: list[Record], measure: Measure) -> Seri
 
 def _points(lines: list[Record], measure: Measure) -> Points:
     """Return a point for each step. Past `MAX_POINTS`, each is the mean of the steps that end at it."""
-    values = (line.get(measure) if isinstance(measure, str) else measure(line) for line in lines)
+    values = (_value(line, measure) for line in lines)
     known = [(line["step"], y) for line, y in zip(lines, values, strict=True) if _is_finite(y)]
     width = math.ceil(len(known) / MAX_POINTS) or 1
     runs = (known[start : start + width] for start in range(0, len(known), width))
     return [(run[-1][0], _short(fmean(y for _, y in run))) for run in runs]
+
+
+def _value(line: Record, measure: Measure) -> Any:
+    return line.get(measure) if isinstance(measure, str) else measure(line)
 
 
 def _inner(key: str, name: str, default: float | None = None) -> Measure:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from judgeloop_store.report.arithmetic import Arithmetic
+from judgeloop_store.report.headline import headline_key
 from judgeloop_store.report.paths import without_folder
 from judgeloop_store.run import jsonl, versions
 from judgeloop_store.run.documents import explaining_damage
@@ -86,7 +87,12 @@ def _finish(
     samples = [group["samples"][index] for index in sorted(group["samples"])]
     own = (advantages or {}).get(group["id"]) or [None] * len(samples)
     fate, arithmetic = _fate(group, advantages), Arithmetic(run, group["task"])
+    is_judged = headline_key(run) == "reward_mean"
+    if not is_judged and fate in ("flat", "masked"):
+        fate = "trained"
     for sample, advantage in zip(samples, own, strict=False):
+        if not is_judged:
+            sample["status"], advantage = "unjudged", None
         sample["advantage"] = advantage
         if lines := arithmetic.lines(sample):
             sample["arithmetic"] = lines

@@ -6,10 +6,18 @@ from pathlib import Path
 from statistics import fmean
 
 from judgeloop_store.report.advice import advice, seconds_by_cause
-from judgeloop_store.report.charts import GREY, MAX_COMPONENTS, TIME_COLOURS, charts, component_names
+from judgeloop_store.report.charts import (
+    GREY,
+    MAX_COMPONENTS,
+    TIME_COLOURS,
+    charts,
+    component_names,
+)
+from judgeloop_store.report.headline import headline_key
 from judgeloop_store.report.paths import short_path, without_paths
 from judgeloop_store.run.jsonl import Record
 from judgeloop_store.run.reader import RunReader
+from judgeloop_store.run.totals import HEADLINE_NAMES
 
 _AFTER_LAST_STEP = ("validation", "checkpoint", "publishing")
 _CRASHED = "Its trainer is gone, and left no last word. The command that started the run resumes it."
@@ -78,9 +86,11 @@ def _settings(run: RunReader) -> list[str]:
         return []
     judge = run.setting("judge.backend.model")
     prompts, samples = run.setting("train.prompts_per_step"), run.setting("train.group_size")
+    if headline_key(run) == "loss":
+        return [_model_name(model), "supervised", f"{prompts} rows a step"]
     return [
         _model_name(model),
-        *([f"judged by {_model_name(judge)}"] if judge else []),
+        *([f"judged by {_model_name(judge)}"] if judge and headline_key(run) == "reward_mean" else []),
         f"{prompts} prompts of {samples} samples a step",
         f"staleness up to {run.setting('train.max_staleness')}",
     ]
@@ -92,12 +102,18 @@ def _model_name(name: str) -> str:
 
 
 def _totals(run: RunReader) -> Record:
-    rewards = [line["reward_mean"] for line in run.steps if line["reward_mean"] is not None]
+    key = headline_key(run)
+    rewards = [line[key] for line in run.steps if line.get(key) is not None]
     window = max(len(rewards) // 10, 1)
     lines = [*run.steps, *run.validations]
     spent = sum(line.get("cost") or 0 for line in (*lines, *run.second_opinions.values()))
-    validations = [{"step": line["step"], "reward": line["reward_mean"]} for line in run.validations]
+    validations = [{"step": line["step"], "reward": line.get(key)} for line in run.validations]
     return {
+        "headline": HEADLINE_NAMES[key],
+        "savings": {
+            name: sum(line.get("judge_usage", {}).get(f"{name}_saving", 0) for line in lines)
+            for name in ("flex", "cache")
+        },
         "training": [fmean(rewards[:window]), fmean(rewards[-window:])] if rewards else None,
         "training_window": window,
         "validation": validations[:1] + validations[1:][-1:],

@@ -29,6 +29,7 @@ function overviewParts(run) {
     run.alarms.length > 0 && alarmList(run.alarms),
     h("div.tiles", tiles(run)),
     h("div.lead", charts("reward"), timeCard(run)),
+    charts("parts").length > 0 && part("Tasks and sources", h("div.charts", charts("parts"))),
     components.length > 0 &&
       part(
         "Reward components",
@@ -37,7 +38,7 @@ function overviewParts(run) {
       ),
     part("Policy", h("div.charts", charts("policy"))),
     part("Time and cost", h("div.charts", charts("time"))),
-    part("Signal", h("div.charts", charts("health"))),
+    charts("health").length > 0 && part("Signal", h("div.charts", charts("health"))),
   ];
 }
 
@@ -48,25 +49,32 @@ function forkNote({ run, step }) {
 
 function tiles({ totals, time }) {
   const tile = (name, value, note) => h("div.card.tile", h("h3", name), h("div.figure", value), h("div.note", note));
+  const isJudged = totals.headline === "reward";
   const journey = (from, to) => [
     h("span.muted", score(from), " → "),
     score(to),
-    from != null && to != null && h(`span.change.${tone(to - from)}`, signed(to - from)),
+    from != null && to != null && h(`span.change.${tone(isJudged ? to - from : from - to)}`, signed(to - from)),
   ];
   const [first, last] = totals.validation;
   const steps = totals.training_window === 1 ? "step" : count(totals.training_window, "step");
   const seconds = time.reduce((sum, part) => sum + part.seconds, 0);
   return [
     last
-      ? tile("Validation reward", journey(first.reward, last.reward), `step ${first.step} to step ${last.step}`)
-      : tile("Validation reward", score(first?.reward), first ? `at step ${first.step}` : "none measured"),
+      ? tile(`Validation ${totals.headline}`, journey(first.reward, last.reward), `step ${first.step} to step ${last.step}`)
+      : tile(`Validation ${totals.headline}`, score(first?.reward), first ? `at step ${first.step}` : "none measured"),
     totals.training
-      ? tile("Training reward", journey(...totals.training), `first and last ${steps}`)
-      : tile("Training reward", NONE, "no step has ended"),
+      ? tile(`Training ${totals.headline}`, journey(...totals.training), `first and last ${steps}`)
+      : tile(`Training ${totals.headline}`, NONE, "no step has ended"),
     tile("Samples", number(totals.samples), `${number(totals.samples_failed)} failed, ${number(totals.samples_rejected)} rejected`),
     tile("Time", duration(seconds), `${number(totals.tokens_generated)} tokens generated`),
-    tile("Judge cost", number(totals.cost), totals.cost ? "at the recipe's prices" : "nothing charged"),
+    isJudged && tile("Judge cost", number(totals.cost), costNote(totals)),
   ];
+}
+
+function costNote({ cost, savings }) {
+  const worth = (name, amount) => amount !== 0 && `${name} ${amount > 0 ? "saved" : "added"} ${number(Math.abs(amount))}`;
+  const saved = [worth("flex", savings.flex), worth("prompt cache", savings.cache)].filter(Boolean);
+  return saved.join(", ") || (cost ? "at the recipe's prices" : "nothing charged");
 }
 
 function timeCard({ time, advice }) {
