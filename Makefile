@@ -24,7 +24,7 @@ install: .venv/.installed
 
 .venv-trl/.installed: constraints.txt
 	test -d .venv-trl || $(PYTHON) -m venv .venv-trl
-	.venv-trl/bin/python $(PIP) --constraint constraints.txt trl peft
+	.venv-trl/bin/python $(PIP) --constraint constraints.txt trl peft requests aiohttp
 	touch $@
 
 demo: install
@@ -64,12 +64,14 @@ test-scale: install .venv-vllm/.installed
 test-gpu: install
 	.venv/bin/pytest -m gpu tests/gpu --timeout 600 -rP
 
-bench: install .venv-trl/.installed
+bench: install .venv-trl/.installed .venv-vllm/.installed
 	.venv/bin/python -m benchmarks.versus_trl.steps
+	.venv/bin/python -m benchmarks.versus_trl.asynchronous
 	.venv/bin/python -m benchmarks.learner
 	.venv/bin/python -m benchmarks.decoding
 	.venv/bin/python -m benchmarks.versus_trl.learning
 	.venv/bin/python -m benchmarks.coordinator
+	.venv/bin/python -m benchmarks.judge_bill
 
 lint: install
 	.venv/bin/ruff check .

@@ -1,4 +1,4 @@
-"""Forecasts the calls that a judge will make to its models, and their cost. `check` and `audit` share it."""
+"""Forecasts the calls that a judge will make to its models, and their cost. `audit` and `tune` use it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

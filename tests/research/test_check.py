@@ -1,9 +1,13 @@
+import asyncio
+import json
+import random
 import re
 import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -11,6 +15,8 @@ import yaml
 from judgeloop_common.errors import InputError, UnavailableError
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_store.run import manifest
+from tests.judge.harness import judging
+from tests.support.billing import Bill
 from tests.support.models import save_random_adapter
 from tests.support.provider import Provider, error
 from tests.support.services import serving
@@ -62,18 +68,30 @@ def running_judge(tmp_path_factory):
             yield judge.url, provider
 
 
+def forecast_cost(report):
+    return float(re.search(r"Cost +about ([\d,.]+),", report)[1].replace(",", ""))
+
+
+def tokens_around_answers(request):
+    """The tokens of a trial's call without its made-up answers, as the provider counts them."""
+    return (
+        len(re.sub(r"(?s)<Result>.*?</Proposed_Plan>(\nThat is all.)?", "", "".join(request.messages))) // 4
+    )
+
+
 def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
     report = cli("check", recipe)
     [request] = provider.requests
     assert "It is kind." in "".join(request.messages)
     calls = 6 * 3 * 4 + 3 * 2  # six steps, and two rows validated at steps 0, 4 and 6
-    cost = calls * (sum(map(len, request.messages)) // 4 + 256) / 1000
+    assert forecast_cost(report) == pytest.approx(
+        calls * (tokens_around_answers(request) + 256) / 1000, rel=0.005
+    )
     for expected in (
         "rank 32 trains 0.08 M",
         "Train       10 rows",
         "6, each of 3 prompts x 4 samples; an epoch has 3 and leaves out 1 of its rows",
         f"{calls} in all, 12 a step",
-        f"about {cost:.2f}",
         "in the training data too: 1.",
         "left out: 1 of 11",
         "GPU memory",
@@ -101,10 +119,66 @@ def test_a_listwise_call_is_forecast_to_read_every_sample_of_its_group(cli, reci
     report = cli("check", recipe, "judge.tasks.kind.grader=listwise", "data.val=null", "judge.max_cost=10")
     [request] = provider.requests
     calls = 6 * 3
-    cost = calls * (sum(map(len, request.messages)) // 4 + 4 * 256) / 1000
+    cost = calls * (tokens_around_answers(request) + 4 * 256) / 1000
     assert f"{calls} in all, 3 a step" in report
-    assert f"about {cost:.2f}" in report
+    assert forecast_cost(report) == pytest.approx(cost, rel=0.005)
     assert "judge.max_cost is 10, which may end the run early" in report
+
+
+def varied_rows(count, prompt="Help."):
+    """Rubrics of 2 to 40 criteria, most of them short, and a large column that no grader reads."""
+    rng = random.Random(0)
+    sizes = [2, 40, *(rng.choice([2, 2, 3, 4, 6, 12, 25, 40]) for _ in range(count - 2))]
+    return [
+        {
+            "prompt": f"{number} {prompt}",
+            "rubric": [
+                f"The answer explains point {point} of the case in plain words." for point in range(size)
+            ],
+            "notes": "Nobody reads this. " * rng.randrange(2000),
+        }
+        for number, size in enumerate(sizes)
+    ]
+
+
+@pytest.mark.parametrize("task", [{"grader": "rubric"}, {"grader": "listwise", "context": ["rubric"]}])
+def test_the_cost_is_within_a_fifth_of_what_the_judge_then_charges(cli, recipe, write, provider, task):
+    rows, prices = varied_rows(24), {"input": 1000, "output": 4000}
+    write("train.jsonl", rows)
+    changes = [
+        "data.val=null",
+        "train.epochs=1",
+        "rollout.max_new_tokens=64",
+        "judge.backend.prices.output=4000",
+    ]
+    report = cli("check", recipe, *changes, f"judge.tasks.kind={json.dumps(task)}")
+
+    async def real_cost():
+        answers = [f"{number} {'word' * 63}" for number in range(4)]
+        async with judging(provider, task, backend={"prices": prices}) as ask:
+            groups = [await ask.group(answers, **row) for row in rows]
+        return sum(verdict.usage.cost for group in groups for verdict in group)
+
+    assert forecast_cost(report) == pytest.approx(asyncio.run(real_cost()), rel=0.2)
+
+
+def test_flex_and_the_prompt_cache_are_tried_and_their_worth_is_stated(cli, recipe, write, provider):
+    bill = Bill(provider, 0, flex_refusals=0)
+    write("train.jsonl", [row | {"paper": "The gate matters. " * 900} for row in ROWS])
+    changes = ["data.val=null", "train.epochs=100", "judge.tasks.kind.context=[paper]"]
+    plain = forecast_cost(cli("check", recipe, *changes))
+    changes += ["judge.backend.prices.cached_input=100", "judge.backend.service_tier=flex"]
+    with mock.patch("judgeloop.check.forecast._step_seconds", return_value=(60, "measured")):
+        report = cli("check", recipe, *changes)
+        assert "the flex tier served a call" in report and bill.calls == {"default": 2, "flex": 1}
+        cache, flex = (float(amount.replace(",", "")) for amount in re.findall(r"about (\S+) off", report))
+        assert cache == pytest.approx(plain * 0.75 * 0.9, rel=0.1) and flex == pytest.approx(
+            (plain - cache) / 2, rel=0.05
+        )
+        assert forecast_cost(report) == pytest.approx(plain - cache - flex, abs=0.02)
+        assert "too little slack" in cli("check", recipe, *changes, "train.max_staleness=0")
+        bill.flex_refusals = 1
+        assert "Flex does not have sufficient resources" in cli("check", recipe, *changes)
 
 
 def test_a_second_judge_is_tried_and_counted_at_its_share(cli, recipe, provider):

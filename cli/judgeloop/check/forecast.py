@@ -3,31 +3,38 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
-from judgeloop.check.judging import LISTWISE_TRIAL_RESPONSES, TaskUse
+from judgeloop.check.bill import Bill, group_bill
+from judgeloop.check.judging import TaskUse
 from judgeloop.check.plan import RunPlan
 from judgeloop.check.report import Report
-from judgeloop.forecast import Forecast, forecast_group, model_graders
-from judgeloop_common.recipe import Recipe
-from judgeloop_common.recipe.tasks import ListwiseTask, leaves
+from judgeloop.check.savings import SavingsTrial, uses_flex
+from judgeloop_common.recipe.tasks import leaves
 from judgeloop_common.routing import OVERSEERS, WIN_RATE
 from judgeloop_common.service.gpu import visible_gpus
-from judgeloop_common.v1 import judge_pb2 as pb
+from judgeloop_judge.api import calls_per_group, estimate_cost
 
 # Parameters times tokens that a learner gets through in a second. The first is prime-rl's published
 # figure for Qwen3-4B, and the second was measured with SmolLM2-135M.
 _LEARNER_SPEED = {"one H100": 2.5e13, "one CPU core": 9e9}
+_RECENT_STEPS = 20
 
 
 @dataclass(frozen=True)
 class _TaskLoad:
-    """What one task will ask of its judge in the rest of the run. `cost` is None if it is unknown."""
+    """What one task will ask of its judge in the rest of the run. `bill` is None if it is unknown."""
 
     calls: float
     calls_per_step: float
     call_seconds: float
-    cost: float | None
+    bill: Bill | None
+    savings: SavingsTrial | None
+
+    @property
+    def flex_wait(self) -> float:
+        """The slack that flex takes: a group's first call, its others, and the time to fall back."""
+        return 2 * self.call_seconds + ((self.savings.flex_seconds or 0) if self.savings else 0)
 
 
 def describe_judging(plan: RunPlan, tasks: Mapping[str, TaskUse], parameters: float, report: Report) -> None:
@@ -39,12 +46,15 @@ def describe_judging(plan: RunPlan, tasks: Mapping[str, TaskUse], parameters: fl
     ]
     if not (loads := [load for load in loads if load.calls]):
         return
+    for name, use in tasks.items():
+        if use.savings:
+            _describe_flex(plan, name, use.savings, report)
     calls, per_step = sum(load.calls for load in loads), sum(load.calls_per_step for load in loads)
     text = f"{calls:,.0f} in all, {per_step:,.0f} a step"
     if plan.recipe.algorithm.dynamic_sampling:
         text += ", and more for each group that is filtered"
     report.add("Judge calls", text, headline=f"{calls:,.0f} judge calls")
-    _describe_cost(plan, [load.cost for load in loads], report)
+    _describe_cost(plan, loads, _step_seconds(plan, parameters)[0], report)
     report.add("Overlap", _overlap(plan, loads, parameters))
 
 
@@ -61,51 +71,92 @@ def warn_of_listwise_validation(tasks: Mapping[str, TaskUse], report: Report) ->
 
 def _load(plan: RunPlan, name: str, use: TaskUse, share_of_rows: float) -> _TaskLoad:
     recipe, config = plan.recipe, plan.recipe.train
-    per_group = _forecast_group(recipe, use, config.group_size) * (share_of_rows * use.share)
-    per_validation = _forecast_group(recipe, use, config.val_samples) * len(use.val_rows)
+    groups = share_of_rows * use.share
+    val_groups, val_samples = len(use.val_rows) * plan.validations_left, config.val_samples
     if name.endswith(WIN_RATE):  # which sets each sample beside one of the untrained policy's
-        per_validation = _forecast_group(recipe, use, 2) * (config.val_samples * len(use.val_rows))
-    total = per_group * plan.groups_left + per_validation * plan.validations_left
-    cost: float | None = None
+        val_groups, val_samples = val_groups * val_samples, 2
+    per_group = groups * _calls_per_group(use, config.group_size)
+    calls = per_group * plan.groups_left + _calls_per_group(use, val_samples) * val_groups
+    bill: Bill | None = None
     if use.usage is None:
-        cost = 0.0  # a deferred judge runs on the run's own hardware
-    elif use.config and use.usage.calls:
-        cost = total.cost(recipe.judge, name)
-    seconds = 0 if name.endswith(OVERSEERS) else use.seconds  # no step's samples wait for those
-    return _TaskLoad(total.calls, config.prompts_per_step * per_group.calls, seconds, cost)
-
-
-def _forecast_group(recipe: Recipe, use: TaskUse, samples: int) -> Forecast:
-    """Forecast one group from the usage of the task's trial, as if every response used all its tokens."""
-    trial = use.usage or pb.Usage()
-    if use.config is None:
-        return Forecast(calls=samples * trial.calls)
-    read, written = (tokens / max(trial.calls, 1) for tokens in (trial.input_tokens, trial.output_tokens))
-    limit = getattr(use.config, "max_output_tokens", None) or recipe.judge.max_output_tokens
-    total = Forecast()
-    for grader in model_graders(use.config):
-        total += forecast_group(
-            grader,
-            [recipe.rollout.max_new_tokens] * samples,
-            prompt_tokens=read,
-            verdict_tokens=written / LISTWISE_TRIAL_RESPONSES
-            if isinstance(grader, ListwiseTask)
-            else written,
-            max_output_tokens=limit,
+        bill = Bill()  # a deferred judge runs on the run's own hardware
+    elif use.config and use.usage.calls and estimate_cost(recipe.judge, name, 0, 0) is not None:
+        tokens = _answer_tokens(plan) or recipe.rollout.max_new_tokens
+        bill = (
+            group_bill(recipe, use, use.train_prompts, config.group_size, tokens) * groups * plan.groups_left
         )
-    return total
+        # The learner waits for a validation, so its calls cannot wait for a saving.
+        bill += Bill(group_bill(recipe, use, use.val_prompts, val_samples, tokens).standard * val_groups)
+    seconds = 0 if name.endswith(OVERSEERS) else use.seconds  # no step's samples wait for those
+    return _TaskLoad(calls, config.prompts_per_step * per_group, seconds, bill, use.savings)
 
 
-def _describe_cost(plan: RunPlan, costs: list[float | None], report: Report) -> None:
-    if None in costs:
+def _calls_per_group(use: TaskUse, samples: int) -> int:
+    if use.config:
+        return calls_per_group(use.config, samples)
+    return samples * (use.usage.calls if use.usage else 0)
+
+
+def _answer_tokens(plan: RunPlan) -> float | None:
+    """Return the mean length of a turn in the run's latest steps, if it has taken any."""
+    lines = [line for line in plan.history[-_RECENT_STEPS:] if line.get("length_mean")]
+    return fmean(line["length_mean"] / (line.get("turns_mean") or 1) for line in lines) if lines else None
+
+
+def _describe_cost(plan: RunPlan, loads: list[_TaskLoad], step_seconds: float, report: Report) -> None:
+    if any(load.bill is None for load in loads):
         report.add("Cost", "unknown: that takes `prices` on the judge's backend, and a trial that asks it")
-    elif cost := sum(filter(None, costs)):
-        text = f"about {cost:,.2f}, if answers use all their tokens and no prompt is cached"
-        report.add("Cost", text, headline=f"cost {cost:,.2f}")
-        caps = {"train.max_cost": plan.recipe.train.max_cost, "judge.max_cost": plan.recipe.judge.max_cost}
-        for key, cap in caps.items():
-            if cap and cost > cap:
-                report.warnings.append(f"{key} is {cap:g}, which may end the run early.")
+        return
+    bills = [(load, load.bill) for load in loads if load.bill]
+    standard = sum(bill.standard for _, bill in bills)
+    if not standard:
+        return
+    cache = sum(
+        bill.cache_saving * _share_in_time(plan, step_seconds, 2 * load.call_seconds) for load, bill in bills
+    )
+    flex = sum(bill.flex_saving * _share_in_time(plan, step_seconds, load.flex_wait) for load, bill in bills)
+    has_chosen_flex = any(map(uses_flex, plan.recipe.judge.backends))
+    cost = standard - cache - (flex if has_chosen_flex else 0)
+    length = "stay as long as they are" if _answer_tokens(plan) else "use all their tokens"
+    report.add("Cost", f"about {cost:,.2f}, if answers {length}", headline=f"cost {cost:,.2f}")
+
+    if cache:
+        report.add("Savings", f"the provider's prompt cache has taken about {cache:,.2f} off that")
+    if flex and has_chosen_flex:
+        report.add("Savings", f"the flex tier has taken about {flex:,.2f} off that")
+    elif flex:
+        report.add("Savings", f"judge.backend.service_tier=flex would take about {flex:,.2f} off that")
+    possible = sum(bill.cache_saving + bill.flex_saving for _, bill in bills)
+    if possible > 2 * (cache + flex):
+        advice = "A longer run or a higher train.max_staleness gives it more"
+        report.add(
+            "Savings", f"up to {possible:,.2f} could be saved, but the learner has too little slack. {advice}"
+        )
+    caps = {"train.max_cost": plan.recipe.train.max_cost, "judge.max_cost": plan.recipe.judge.max_cost}
+    for key, cap in caps.items():
+        if cap and cost > cap:
+            report.warnings.append(f"{key} is {cap:g}, which may end the run early.")
+
+
+def _share_in_time(plan: RunPlan, step_seconds: float, wait: float) -> float:
+    """Return the share of the remaining groups whose verdicts the learner can do without for so long.
+
+    Generation takes about a step of the staleness, and the rest of it is slack, which the first steps lack.
+    """
+    config = plan.recipe.train
+    steps = plan.steps - plan.steps_done
+    if config.deterministic or steps <= config.max_staleness + 1:
+        return 0
+    within_step = min(max(config.max_staleness - wait / step_seconds, 0), 1)
+    return within_step * (steps - config.max_staleness - 1) / steps
+
+
+def _describe_flex(plan: RunPlan, name: str, trial: SavingsTrial, report: Report) -> None:
+    if trial.flex_seconds is not None:
+        report.add("Judge", f"{name}: the flex tier served a call in {trial.flex_seconds:.1f} s")
+    elif any(backend in plan.recipe.judge.backends for backend in trial.flex_backends):
+        why = trial.flex_refusal or "The provider ignored `service_tier`."
+        report.warnings.append(f"`{name}` will pay the standard price whenever flex does as just now. {why}")
 
 
 def _overlap(plan: RunPlan, loads: list[_TaskLoad], parameters: float) -> str:

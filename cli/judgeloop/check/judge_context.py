@@ -9,9 +9,10 @@ from typing import Any
 
 import transformers
 
-from judgeloop.check.judging import TaskUse, failing_fast, trial_request
+from judgeloop.check.judging import TaskUse
 from judgeloop.check.plan import RunPlan
 from judgeloop.check.report import Report
+from judgeloop.check.trial_requests import failing_fast, trial_request
 from judgeloop.judges import open_judge
 from judgeloop_common.errors import InputError
 from judgeloop_common.model.pretrained import context_length, loading

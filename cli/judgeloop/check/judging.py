@@ -2,11 +2,14 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from judgeloop.check.report import Report
 from judgeloop.check.rows import rows_by_task
+from judgeloop.check.savings import SavingsTrial, savings_request, with_flex_on_offer, worth_trying
+from judgeloop.check.trial_requests import failing_fast, trial_request
+from judgeloop.check.workload import RowPrompts, row_prompts, sample_prompts, typical_row
 from judgeloop.judges import open_judge
 from judgeloop_client.budget import require_prices
 from judgeloop_client.judge_pool import JudgePool
@@ -25,21 +28,6 @@ from judgeloop_store.run.manifest import grader_hashes, refuse_changes
 if TYPE_CHECKING:
     from judgeloop_store.data import Dataset, Row
 
-_RESPONSE = """\
-<Result>
-- Target Module: the attention layer
-    - Research Question: Does removing it lower accuracy?
-- Target Module: the auxiliary loss
-    - Research Question: Does the gain remain without it?
-</Result>
-<Proposed_Plan>
-Objective: test the attention layer.
-Baseline Setup: the whole model.
-Variants: the model without it.
-Fixed Protocols & Metrics: the same data, and accuracy.
-</Proposed_Plan>"""
-"""The trial response. It keeps the built-in tasks' rules, since one that breaks them gets no call."""
-LISTWISE_TRIAL_RESPONSES = 2
 _LIKE_LENGTH_BYTES = 256
 """A row must be this much longer than the median to be worth a paid call, since responses vary by more."""
 
@@ -57,6 +45,12 @@ class TaskUse:
     usage: pb.Usage | None = None
     """What the trial took, or None if it was deferred."""
     seconds: float = 0
+    tried: RowPrompts | None = None
+    """What that trial sent."""
+    train_prompts: list[RowPrompts] = field(default_factory=list)
+    val_prompts: list[RowPrompts] = field(default_factory=list)
+    """These two are samples of the rows, taken only if the task's calls have a price."""
+    savings: SavingsTrial | None = None
 
 
 async def try_tasks(
@@ -94,12 +88,25 @@ async def try_tasks(
         cap = "train.max_cost" if recipe.train.max_cost else "judge.max_cost"
         require_prices(capped, cap)
         for name, use in uses.items():
-            rows = _trial_rows([(train, use.train_rows), *([(val, use.val_rows)] if val else [])])
+            typical = None
+            if use.config and _has_prices(recipe.judge, use.config):
+                use.train_prompts = await sample_prompts(
+                    recipe.judge, name, use.config, train, use.train_rows
+                )
+                use.val_prompts = await sample_prompts(recipe.judge, name, use.config, val, use.val_rows)
+                if sample := use.train_prompts or use.val_prompts:
+                    typical = typical_row(sample)
+            rows = _trial_rows([(train, use.train_rows), *([(val, use.val_rows)] if val else [])], typical)
             spares = _spare_rows(train, use.train_rows)
             for line in await _try_task(recipe.judge, judge, name, use, rows, spares, report) if rows else ():
                 report.add("Judge", f"{name}: {line}")
             require_prices([served[name]] if capped else [], cap, use.usage)
     return uses
+
+
+def _has_prices(judge: JudgeConfig, task: TaskConfig) -> bool:
+    asked = [backend for grader, backend in leaves(task, judge.backend) if grader.asks_model]
+    return any(getattr(backend, "prices", None) for backend in asked)
 
 
 def _task_configs(config: JudgeConfig, served: dict[str, pb.TaskInfo]) -> dict[str, TaskConfig | None]:
@@ -131,7 +138,10 @@ async def _try_task(
         return [f"the call is deferred, because {model} is yet to be started"]
 
     async def ask(row: "Row") -> tuple[pb.Verdict, float]:
-        request, started = trial_request(name, use.config, row), clock.now()
+        return await send(config, trial_request(name, use.config, row))
+
+    async def send(config: JudgeConfig, request: pb.ScoreRequest) -> tuple[pb.Verdict, float]:
+        started = clock.now()
         if not judge:
             return await trial_call(failing_fast(config), request), clock.now() - started
         try:
@@ -151,11 +161,16 @@ async def _try_task(
             other, other_seconds = await ask(spare)
             if other.status == pb.VERDICT_STATUS_SCORED:
                 report.warnings.append(f"The run may have to set aside {row.origin}: {verdict.reason}")
-                what, verdict, seconds = spare.origin, other, other_seconds
+                what, row, verdict, seconds = spare.origin, spare, other, other_seconds
                 break
         if use.usage is None:
             use.usage, use.seconds = verdict.usage, seconds
+            use.tried = await row_prompts(config, name, use.config, row) if use.config else None
         lines.append(_outcome(verdict, seconds, f"a made-up answer to {what}"))
+    offered = config if judge else with_flex_on_offer(config)
+    if use.config and use.tried and use.usage and worth_trying(offered, use.config, use.tried, use.usage):
+        verdict, seconds = await send(offered, savings_request(name, use.config, use.tried.row))
+        use.savings = SavingsTrial.of(offered, use.config, verdict, seconds)
     return lines
 
 
@@ -164,8 +179,8 @@ def _spare_rows(dataset: "Dataset", indices: list[int]) -> list["Row"]:
     return [dataset[index] for index in dict.fromkeys([*indices[-1:], *indices[:1]])]
 
 
-def _trial_rows(splits: list[tuple["Dataset", list[int]]]) -> dict[str, "Row"]:
-    """Choose a median row, for the forecast, and those with most text or images, which may not fit."""
+def _trial_rows(splits: list[tuple["Dataset", list[int]]], typical: "Row | None") -> dict[str, "Row"]:
+    """Choose the `typical` or a median row, and those with most text or images, which may not fit."""
     entries = [
         (size, dataset, index)
         for dataset, indices in splits
@@ -175,11 +190,11 @@ def _trial_rows(splits: list[tuple["Dataset", list[int]]]) -> dict[str, "Row"]:
     if not entries:
         return {}
     usual, dataset, index = entries[len(entries) // 2]
-    median = dataset[index]
+    median = typical or dataset[index]
     most, dataset, index = entries[-1]
     longest = dataset[index]
     rows = {median.origin: median}
-    if most > usual + _LIKE_LENGTH_BYTES:
+    if most > usual + _LIKE_LENGTH_BYTES and longest.origin != median.origin:
         rows[f"the longest row ({longest.origin})"] = longest
     for dataset, indices in splits:
         counts = dataset.image_counts()[indices]
@@ -233,34 +248,6 @@ def _local_model(judge: JudgeConfig, task: TaskConfig | None) -> str | None:
         if grader.asks_model and backend and not isinstance(backend, OpenAIBackend):
             return backend.model
     return None
-
-
-def failing_fast(judge: JudgeConfig) -> JudgeConfig:
-    """Return settings that give up early. A run waits an outage out, but a check should report it."""
-    return judge.model_copy(
-        update={"max_retries": min(judge.max_retries, 2), "deadline_seconds": judge.timeout_seconds}
-    )
-
-
-def trial_request(name: str, task: TaskConfig | None, row: "Row") -> pb.ScoreRequest:
-    """Make a request with a made-up response to `row`, in every tag that the task's graders read."""
-    read = {getattr(grader, "read", "") for grader, _ in leaves(task)} if task else set()
-    tagged = [f"{tag}4</{tag[1:]}" for tag in sorted(read) if tag.startswith("<") and tag not in _RESPONSE]
-    texts = ["\n".join([_RESPONSE, *tagged])]
-    if task and any(grader.needs_group for grader, _ in leaves(task)):
-        # It differs inside the tags too, since equal responses are not compared.
-        other = texts[0].replace("</", " That is all.</")
-        texts += [f"{other}\nThat is all."] * (LISTWISE_TRIAL_RESPONSES - 1)
-    return score_request(
-        name,
-        prompt=row.prompt,
-        images=[image.read() for image in row.images],
-        reference=row.reference,
-        extra=row.extra,
-        original=row.original,
-        responses=[pb.Response(id="check", text=text, token_ids=range(8)) for text in texts],
-        fresh=True,
-    )
 
 
 def _outcome(verdict: pb.Verdict, seconds: float, what: str) -> str:

@@ -1,5 +1,7 @@
 """This module holds all that the command may import of the judge service."""
 
+from judgeloop_judge.backends.prompt_cache import LEAST_CACHED_TOKENS
+from judgeloop_judge.backends.token_counts import TOKENS_PER_IMAGE
 from judgeloop_judge.backends.urls import endpoint_url, endpoints, find_route
 from judgeloop_judge.catalog import ABFORGE_PREFIXES, narrowed, served_tasks
 from judgeloop_judge.context_window import RenderedPrompt, listed_context, rendered_prompts
@@ -24,7 +26,9 @@ from judgeloop_judge.untrusted import parse_object
 
 __all__ = [
     "ABFORGE_PREFIXES",
+    "LEAST_CACHED_TOKENS",
     "RUBRIC_FIELDS",
+    "TOKENS_PER_IMAGE",
     "Judge",
     "RenderedPrompt",
     "after_thinking",

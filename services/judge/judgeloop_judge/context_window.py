@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import aiohttp
 from prometheus_client import CollectorRegistry
@@ -19,6 +19,7 @@ from judgeloop_judge.backends.credentials import find_credential
 from judgeloop_judge.backends.urls import endpoints, find_route
 from judgeloop_judge.grading import Failed, GraderInput, JudgeRow, Rejected, ResponseGroup
 from judgeloop_judge.metrics import Metrics
+from judgeloop_judge.schemas import count_fields
 from judgeloop_judge.tasks import GraderFactory
 
 _LIMIT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
@@ -36,6 +37,12 @@ class RenderedPrompt:
     max_output_tokens: int
     """This many tokens are reserved for the model's output."""
     grader: TaskConfig
+    shared_bytes: int
+    """This much of the text comes before the responses, so a provider can cache it for a group."""
+    sent_bytes: int
+    """This is the size with the request's responses."""
+    verdict_fields: int
+    """The model writes this many fields, or 0 if it writes nothing."""
 
 
 async def rendered_prompts(
@@ -51,10 +58,16 @@ async def rendered_prompts(
             group = ResponseGroup(row, request.responses, fresh=True)
             await factory.grader(request.task, leaf).grade(GraderInput(group, 0))
         max_output_tokens = 0 if isinstance(settings.backend, EmbeddedBackend) else settings.max_output_tokens
-        for text in factory.asked:
+        for shared, judged, fields in factory.asked:
+            text = whole = "\n\n".join(filter(None, [shared, judged]))
             for response in responses:
                 text = text.replace(response, "")
-            found.append(RenderedPrompt(settings.backend, text, max_output_tokens, leaf))
+            shared_bytes, sent_bytes = (len(part.encode(errors="replace")) for part in (shared, whole))
+            found.append(
+                RenderedPrompt(
+                    settings.backend, text, max_output_tokens, leaf, shared_bytes, sent_bytes, fields
+                )
+            )
     return found
 
 
@@ -69,12 +82,18 @@ def _model_graders(config: JudgeConfig, task: TaskConfig) -> Iterator[tuple[Judg
         yield config, task
 
 
+class _Asked(NamedTuple):
+    shared: str
+    judged: str
+    verdict_fields: int = 0
+
+
 class _RecordingFactory(GraderFactory):
     """Builds graders whose prompts end up in `asked` and reach no model."""
 
     def __init__(self, config: JudgeConfig) -> None:
         super().__init__(config, Metrics(CollectorRegistry()))
-        self.asked: list[str] = []
+        self.asked: list[_Asked] = []
 
     def _backend(self, config: BackendConfig, *, classifies: bool) -> Backend:
         if isinstance(config, EmbeddedBackend):
@@ -89,14 +108,14 @@ class _Recorder:
     address = None
     content = None
 
-    def __init__(self, asked: list[str]) -> None:
+    def __init__(self, asked: list[_Asked]) -> None:
         self._asked = asked
 
     def running(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
     async def estimate(self, questions: Sequence[str], call: CallContext) -> NoReturn:
-        self._asked += questions
+        self._asked += [_Asked("", question) for question in questions]
         raise Failed(pb.FAILURE_PERMANENT, "The question was only noted.")
 
     async def classify(self, prompt: str, response: str, call: CallContext) -> NoReturn:
@@ -105,7 +124,9 @@ class _Recorder:
 
 class _WritingRecorder(_Recorder):
     async def write(self, prompt: JudgePrompt, call: CallContext) -> NoReturn:
-        await self.estimate(["\n\n".join([prompt.instructions, prompt.shared, prompt.judged])], call)
+        shared = f"{prompt.system_message}\n\n{prompt.shared}"
+        self._asked.append(_Asked(shared, prompt.judged, count_fields(prompt.schema)))
+        await self.estimate([], call)
 
 
 async def listed_context(backend: OpenAIBackend) -> int | None:

@@ -47,6 +47,13 @@ def resolved(schema: Schema, root: Schema) -> Schema:
     return root["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
 
 
+def count_fields(schema: Schema, root: Schema | None = None) -> int:
+    """Count the texts, labels and numbers that an output holds."""
+    root = root or schema
+    inner = resolved(schema, root).get("properties", {}).values()
+    return sum(count_fields(field, root) for field in inner) or 1
+
+
 def as_sent(schema: Schema) -> Schema:
     """Return the schema without bounds on its numbers.
 

@@ -295,6 +295,7 @@ class ApiBackend:
         """Hand the call to the standard tier. If the fault is not that of flex, it shows again there."""
         self._slack.flex_failed(request.call.task, seconds, fault)
         request.has_left_flex = True
+        request.call.note_reply(f"(The flex tier did not serve it: {fault})")
         return Fault(FaultKind.FLEX_UNAVAILABLE, str(fault))
 
     def _update_limiter(
