@@ -32,4 +32,3 @@ train:
   group_size: 8
   learning_rate: 3e-5
   max_grad_norm: 1
-  activation_checkpointing: true

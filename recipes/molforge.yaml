@@ -2,7 +2,7 @@
 # Run on a CPU only: with a tiny Qwen3.5 on a toy server, and with MolForge's scripted expert on its real one.
 #
 #   uvicorn server.app:app --port 8000     # in MolForge's checkout. docs/tool-servers.md has its variables
-#   judgeloop run recipes/molforge.yaml    # with the `quantize` extra and your adapter
+#   judgeloop run recipes/molforge.yaml    # with your adapter, and the `quantize` and `linear-attention` extras
 
 model:
   name: Qwen/Qwen3.5-2B
@@ -60,4 +60,3 @@ train:
   group_size: 8
   learning_rate: 2e-5
   optimizer: adamw8bit
-  activation_checkpointing: true

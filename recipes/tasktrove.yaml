@@ -47,6 +47,4 @@ train:
   learning_rate: 1e-6
   nodes: 2
   ranks_per_node: 8
-  micro_batch_tokens: 32768
-  activation_checkpointing: true
   keep_checkpoints: 1   # each has 340 GiB

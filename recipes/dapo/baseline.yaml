@@ -26,5 +26,3 @@ train:
   prompts_per_step: 64
   group_size: 8
   learning_rate: 4e-5
-  micro_batch_tokens: 32768
-  activation_checkpointing: true

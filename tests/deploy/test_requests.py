@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from judgeloop.launch.hf_jobs.requirements import extras
+from judgeloop.launch.kubernetes.workloads import workloads
 from judgeloop.launch.logins import missing_logins
 from judgeloop.launch.remote import cuda_overrides
 from judgeloop.launch.slurm.jobs import plan_jobs, with_memory
@@ -40,6 +42,20 @@ def test_every_model_on_auto_is_pinned_to_cuda(tmp_path):
     devices = {backend.model: backend.device for backend in pinned.judge.backends}
     assert devices == dict.fromkeys(["a/b", "a/c", "a/own", "a/outer", "a/part"], "cuda") | {"a/cpu": "cpu"}
     assert (pinned.model.device, cuda_overrides(pinned)) == ("cuda", [])
+
+
+def test_a_run_starts_only_the_services_that_its_algorithm_uses(load, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "the-key")
+    monkeypatch.setenv("JUDGE_MODEL", "m")
+    assert "OPENAI_API_KEY" in needed_variables(load())
+    recipe = load("algorithm.preset=sft", "rollout.engine=vllm")
+    assert (
+        [job.role for job in plan_jobs(recipe)] == [pods.service for pods in workloads(recipe)] == ["trainer"]
+    )
+    assert (extras(recipe), "OPENAI_API_KEY" in needed_variables(recipe)) == (["train"], False)
+    recipe = load("algorithm={preset: distill, teacher: lab/large}")
+    assert [job.role for job in plan_jobs(recipe)] == ["rollout", "trainer"]
+    assert [pods.service for pods in workloads(recipe)] == ["trainer", "rollout"]
 
 
 def test_slurm_jobs_ask_for_the_estimate_unless_the_user_has_asked(load, monkeypatch):

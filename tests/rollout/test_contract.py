@@ -250,6 +250,9 @@ async def test_an_adapter_for_other_layer_names_is_refused_even_while_it_is_zero
     }
     with pytest.raises(InputError, match=r"no effect|does not fit"):
         await rollout.load_policy(pb.Policy(lineage="renamed"), config, save(renamed))
+    in_part = {name.replace(".mlp.", ".feed_forward."): tensor for name, tensor in zeros.items()}
+    with pytest.raises(InputError, match=r"no effect on vLLM's feed_forward|does not fit"):
+        await rollout.load_policy(pb.Policy(lineage="in part"), config, save(in_part))
 
 
 async def test_the_learners_probe_passes_under_its_own_adapter_only(rollout, tiny_model, adapters):

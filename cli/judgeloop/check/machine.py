@@ -8,14 +8,12 @@ import tempfile
 from pathlib import Path
 
 from judgeloop.check.report import Report, size
-from judgeloop.needs import require_gpus
 from judgeloop_common.errors import InputError, cause_of, require_extra, summarize
 from judgeloop_common.recipe import Recipe
 from judgeloop_common.recipe.backends import VllmBackend
 from judgeloop_common.recipe.data import HUB_PREFIX
 from judgeloop_common.recipe.vllm import VllmLaunch
 from judgeloop_common.service.auth import require_auth_off_loopback
-from judgeloop_common.service.gpu import visible_gpus
 from judgeloop_store.run import layout
 
 TRAINING_LIBRARIES = ("torch", "transformers", "peft", "pyarrow", "numpy")
@@ -86,15 +84,6 @@ def require_programs(recipe: Recipe) -> None:
                 f"There is no program `{program}`. Install judgeloop's `vllm` extra, "
                 f"or set {key} to a vLLM in another environment."
             )
-
-
-def count_gpus(recipe: Recipe, report: Report) -> None:
-    """Warn of too few GPUs. `run` refuses that, but a check may run on a cluster's login node."""
-    try:
-        if gpus := visible_gpus():
-            require_gpus(recipe, len(gpus), "this machine")
-    except InputError as lack:
-        report.warnings.append(str(lack))
 
 
 def import_services(recipe: Recipe) -> None:

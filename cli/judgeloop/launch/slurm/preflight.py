@@ -26,6 +26,8 @@ def preflight(path: Path, *, download: bool) -> None:
     path.with_name(MEMORY_FILE).write_text(json.dumps(requested_gibibytes(recipe, report)))
     backends = recipe.judge.backends if recipe.starts_judge else []
     models = {recipe.model.name, *(each.model for each in backends if not isinstance(each, OpenAIBackend))}
+    if recipe.algorithm.teacher:
+        models.add(recipe.algorithm.teacher)
     for name in sorted(models) if download else ():
         if not Path(name).is_absolute():
             print(f"{'Downloaded':<12}{_download(name)}", flush=True)

@@ -32,7 +32,7 @@ _COMPILE_CACHES = {
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
 _PATH_KEYS = (
-    *("run_dir", "mirror", "run", "path", "name", "tokenizer", "adapter", "model"),
+    *("run_dir", "mirror", "run", "path", "name", "tokenizer", "adapter", "model", "teacher"),
     *("cache", "cert", "key", "allow_adapters_from", "adapter_dir", "cwd"),
 )
 _SUPERVISOR = "lib/judgeloop/launch/slurm/supervise.sh"

@@ -126,7 +126,10 @@ def _adapter_flags(recipe: RolloutRecipe) -> list[str]:
     rank = recipe.model.lora.rank
     max_rank = next((size for size in _VLLM_LORA_RANKS if size >= rank), rank)
     max_loras = recipe.train.max_staleness + 2
-    return ["--enable-lora", "--max-loras", str(max_loras), "--max-lora-rank", str(max_rank)]
+    flags = ["--enable-lora", "--max-loras", str(max_loras), "--max-lora-rank", str(max_rank)]
+    if "experts" in (recipe.model.lora.target_modules or ()):
+        flags.append("--enable-mixed-moe-lora-format")  # without it, only some models take PEFT's layout
+    return flags
 
 
 def _flags(recipe: RolloutRecipe) -> list[str]:
