@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from judgeloop.audit.scoring import request_for
+from judgeloop.audit.sources import recipe_rows
 from judgeloop_client.score_requests import score_request
 from judgeloop_common.errors import InputError
-from judgeloop_common.recipe.data import RowFormat
+from judgeloop_common.recipe.data import DataConfig, RowFormat
 from judgeloop_common.v1 import judge_pb2 as pb
 from judgeloop_store.data.original_cells import original_cells
 from judgeloop_store.data.prompts import PromptBuilder
@@ -148,3 +150,10 @@ functions = [
         verdicts = await ask.judge.score(request(record, texts))
     assert [verdict.score for verdict in verdicts] == pytest.approx(expected)
     assert [verdict.components["accuracy_reward"] for verdict in verdicts] == [1, 0]
+
+
+def test_ask_and_audit_give_a_function_the_row_as_training_does(tmp_path):
+    record = {"prompt": [{"role": "user", "content": "Hi"}], "data_source": "a/b", "Gold": 4}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(record))
+    [group] = recipe_rows(DataConfig(train=tmp_path / "rows.jsonl"))
+    assert request_for("", group, group.responses).original_json == request(record).original_json

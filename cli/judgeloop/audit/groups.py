@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class AuditGroup:
     """What sets this group apart from another with the same prompt and reference."""
     read_images: Callable[[], list[bytes]] = list
     """Reads the prompt's images. That is put off, since most of a file's groups are not chosen."""
+    original: dict[str, Any] = field(default_factory=dict)
+    """The row's cells that reading has taken or changed, for reward functions written for TRL or verl."""
 
     @cached_property
     def images(self) -> list[bytes]:

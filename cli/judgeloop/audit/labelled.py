@@ -21,6 +21,7 @@ from judgeloop_store.data.columns import by_column_name, column_name, look_up
 from judgeloop_store.data.formats import blaming, read_records
 from judgeloop_store.data.image_cells import load_images
 from judgeloop_store.data.messages import Message, from_sharegpt, read_messages, without_answer
+from judgeloop_store.data.original_cells import original_cells
 from judgeloop_store.data.prompts import Prompt, PromptBuilder
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -70,7 +71,7 @@ class RowReader:
                     unseen = {column for column in unseen if look_up(fields, column) is None}
                     prompt, responses, pairs = self._parts(self._renamed(fields))
                     group = self._group(prompt, responses, name, number, path.parent)
-                    group.stated_pairs = pairs
+                    group.stated_pairs, group.original = pairs, original_cells(record, prompt)
             yield group
         if unseen:
             raise InputError(f"No row of {name} has `{min(unseen)}`, which --column names.")
@@ -81,7 +82,7 @@ class RowReader:
             with blaming(name, number):
                 prompt = self._as_trained.build(record)
                 group = self._group(prompt, [(WEAK_RESPONSE, None)], name, number, path.parent)
-            group.probes_only = True
+            group.probes_only, group.original = True, original_cells(record, prompt)
             yield group
 
     def _renamed(self, fields: dict[str, Any]) -> dict[str, Any]:

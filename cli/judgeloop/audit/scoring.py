@@ -183,6 +183,7 @@ def request_for(task: str, group: AuditGroup, responses: Sequence[Response]) -> 
         reference=group.reference,
         extra=json.loads(responses[0].extra_json),
         images=group.images,
+        original=group.original,
     )
 
 

@@ -104,6 +104,7 @@ def _inferred(name: str, path: Path) -> Iterator[AuditGroup]:
             [response],
             identity=line["key"],
             read_images=partial(read_images, path, line),
+            original=line.get("original", {}),
         )
 
 
@@ -150,4 +151,5 @@ def _logged(group: Group, step: int) -> AuditGroup:
         step=step,
         identity=where,
         read_images=partial(read_image_files, group.images),
+        original=group.original,
     )

@@ -95,7 +95,7 @@ class Importer:
                     "prompt": group.prompt,
                     "reference": group.reference,
                     "extra": json.loads(response.extra_json),
-                    "original": {"data_source": group.task} if group.task else {},
+                    "original": group.original,
                 }
                 yield question, response.origin, response.text, group.read_images()
 
