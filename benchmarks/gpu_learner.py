@@ -28,24 +28,26 @@ ROWS = {"unshared": (1, [16_384]), "group": (4096, [1024] * 8)}
 STEPS = 3
 
 
-def random_learner(layers: int, **shape: int) -> Learner:
-    config = Qwen3Config(
-        vocab_size=VOCABULARY,
-        num_hidden_layers=layers,
-        num_key_value_heads=8,
-        head_dim=128,
-        tie_word_embeddings=True,
-        **shape,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        return Learner(LearnerSettings(PolicySettings(folder, activation_checkpointing=True)))
+def save_random_qwen3(folder, layers: int, **shape: int):
+    """Write a model of Qwen3's architecture with random weights to `folder`, and return the folder."""
+    usual = {"vocab_size": VOCABULARY, "num_key_value_heads": 8, "head_dim": 128}
+    config = Qwen3Config(num_hidden_layers=layers, tie_word_embeddings=True, **usual | shape)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def compile_layers(learner: Learner) -> None:
+    for module in learner.policy.model.modules():
+        if type(module).__name__.endswith(("RMSNorm", "MLP")):
+            module.compile(dynamic=True)
 
 
 def tokens_a_second(learner: Learner, prompt: int, answers: list[int]) -> float:
     """Each sample's prompt counts, and so does the optimizer's time."""
-    prompt_group = random_group(np.random.default_rng(0), prompt, answers, VOCABULARY)
+    prompt_group = random_group(
+        np.random.default_rng(0), prompt, answers, learner.policy.model.config.vocab_size
+    )
 
     def step() -> None:
         learner.accumulate([prompt_group])
@@ -55,6 +57,19 @@ def tokens_a_second(learner: Learner, prompt: int, answers: list[int]) -> float:
     return STEPS * (prompt * len(answers) + sum(answers)) / sum(timed(step)[0] for _ in range(STEPS))
 
 
+def describe_speed(label: str, learner: Learner, shrink: int, published: str | None) -> None:
+    """Print a line for each kind of row. `published` names the model's size, if prime-rl's figure applies."""
+    for name, (prompt, answers) in ROWS.items():
+        if published:
+            torch.cuda.reset_peak_memory_stats()
+        rate = tokens_a_second(learner, max(prompt // shrink, 1), [length // shrink for length in answers])
+        line = f"{label}, {name}: {rate:,.0f} tokens/s"
+        if published:
+            peak = torch.cuda.max_memory_allocated() / 2**30
+            line += f" in {peak:.1f} GiB, {rate / PUBLISHED[published]:.2f}x prime-rl's"
+        print(line, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="0.6B")
@@ -62,23 +77,16 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1)
     options = parser.parse_args()
     shape, shrink = MODELS[options.model], options.shrink
-    learner = random_learner(**shape | {"layers": max(shape["layers"] // shrink, 1)})
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_qwen3(folder, **shape | {"layers": max(shape["layers"] // shrink, 1)})
+        learner = Learner(LearnerSettings(PolicySettings(folder, activation_checkpointing=True)))
+    if options.compile:
+        compile_layers(learner)
     policy = learner.policy
-    for module in policy.model.modules() if options.compile else ():
-        if type(module).__name__.endswith(("RMSNorm", "MLP")):
-            module.compile(dynamic=True)
-
     on_gpu = policy.device.type == "cuda"
     print(torch.cuda.get_device_name() if on_gpu else "CPU", policy.model.dtype, policy.attention.__name__)
-    for name, (prompt, answers) in ROWS.items():
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        rate = tokens_a_second(learner, max(prompt // shrink, 1), [length // shrink for length in answers])
-        line = f"{name}: {rate:,.0f} tokens/s"
-        if on_gpu and shrink == 1:
-            peak = torch.cuda.max_memory_allocated() / 2**30
-            line += f" in {peak:.1f} GiB, {rate / PUBLISHED[options.model]:.2f}x prime-rl's"
-        print(line, flush=True)
+    label = "compiled" if options.compile else "as it is"
+    describe_speed(label, learner, shrink, options.model if on_gpu and shrink == 1 else None)
 
 
 if __name__ == "__main__":

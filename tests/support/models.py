@@ -106,18 +106,25 @@ def tiny_tokenizer(image_tokens=(), chat_template=CHAT_TEMPLATE):
     )
 
 
-def save_tiny_model(folder, architecture="llama", **changes):
-    """Write a causal model and its tokenizer to `folder`, and return the folder."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+def tiny_config(architecture, **changes):
+    """For a vision model that trains on text alone, `changes` go to the text decoder."""
+    from transformers import AutoConfig
 
-    torch.manual_seed(0)
-    decoder, auto = _TEXT_DECODERS.get(architecture, architecture), AutoModelForCausalLM
+    decoder = _TEXT_DECODERS.get(architecture, architecture)
     settings = _SHAPE | _EXTRAS.get(decoder, {}) | changes
     if decoder != architecture:
         settings = {"text_config": settings | {"model_type": decoder}, "vision_config": dict(_UNUSED_ENCODER)}
-        auto = AutoModelForImageTextToText
-    model = auto.from_config(AutoConfig.for_model(architecture, **settings))
+    return AutoConfig.for_model(architecture, **settings)
+
+
+def save_tiny_model(folder, architecture="llama", **changes):
+    """Write a causal model and its tokenizer to `folder`, and return the folder."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    auto = AutoModelForImageTextToText if architecture in _TEXT_DECODERS else AutoModelForCausalLM
+    model = auto.from_config(tiny_config(architecture, **changes))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # a state that lasts, so that losing it shows
             torch.nn.init.constant_(parameter, -4)

@@ -17,7 +17,8 @@ from tests.support.models import VOCAB_SIZE
 
 
 def load_reference(model, adapter=None, dtype=torch.float32, device="cpu"):
-    sees = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+    config = AutoConfig.from_pretrained(model)
+    sees = hasattr(config, "vision_config") and config.model_type != "llama4"  # which is loaded as text
     auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     base = auto.from_pretrained(model, dtype=dtype).to(device)
     return (PeftModel.from_pretrained(base, adapter, is_trainable=True) if adapter else base).eval()
@@ -93,3 +94,13 @@ def random_episode(rng, prompt, vocabulary=VOCAB_SIZE):
         for name in ("tokens", "sampler_logprobs")
     )
     return replace(reply, tokens=tokens, sampler_logprobs=logprobs, turns=turns), apart
+
+
+def groups_and_their_turns():
+    """Groups of unequal lengths and of episodes, and the same with each turn as a group of its own."""
+    rng = np.random.default_rng(2)
+    shapes = [(70, [1, 3, 50, 140]), (1, [5, 1]), (2, [9])]
+    groups = [random_group(rng, prompt, lengths, VOCAB_SIZE) for prompt, lengths in shapes]
+    prompt = rng.integers(3, VOCAB_SIZE, 12, dtype=np.int32)
+    episodes, turns = zip(*(random_episode(rng, prompt) for _ in range(6)), strict=True)
+    return [*groups, PromptGroup(prompt, list(episodes))], groups + [turn for each in turns for turn in each]

@@ -78,7 +78,7 @@ def estimate(recipe: Recipe, shape: ModelShape, longest_prompt: int) -> MemoryEs
     """Estimate a run's memory. With `model.device: cpu`, main memory includes what a GPU would hold."""
     width, train = _dtype_bytes(recipe), recipe.train
     on_cpu, on_vllm = recipe.model.device == "cpu", recipe.rollout.engine == "vllm"
-    activations = Activations.of(shape.config, width)
+    activations = Activations.of(shape.config, width, full=recipe.model.tuning == "full", ranks=train.ranks)
     answer = _longest_answer(recipe, shape, longest_prompt)
     tokens = _micro_batch_tokens(recipe, longest_prompt, answer)
     fastest = tokens * activations.per_token(train.activation_checkpointing is True)

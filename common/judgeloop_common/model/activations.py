@@ -3,12 +3,13 @@
 The learner sizes its passes by this, and `check` reports it. A test holds it to a trace of Qwen3-8B.
 """
 
+import importlib.util
 from dataclasses import dataclass
 from typing import Any, Self
 
 LOGITS_PER_CHUNK = {"cuda": 2**27, "other": 2**23}
 """How many logits exist at once, by the type of device."""
-_BYTES_PER_LOGIT = 24
+_BYTES_PER_LOGIT = 16
 """A chunk's logits, logprobs, probabilities and gradients."""
 CPU_ACTIVATION_BYTES = 6 * 2**30
 """What a pass may take where running out cannot be caught. It is fixed, so that a run repeats anywhere."""
@@ -25,24 +26,35 @@ class Activations:
     between_layers: int
 
     @classmethod
-    def of(cls, config: Any, dtype_bytes: int) -> Self:
+    def of(cls, config: Any, dtype_bytes: int, *, full: bool, ranks: int) -> Self:
         """Estimate them from a text decoder's config, for a model that computes in `dtype_bytes`."""
 
         def get(key: str, default: int = 0) -> int:
             value = getattr(config, key, None) or default
             return max(value) if isinstance(value, list) else int(value)  # some give one for each layer
 
-        hidden = get("hidden_size", 1)
-        feed_forward = get("intermediate_size", 4 * hidden)
-        if used := get("num_experts_per_tok"):  # each expert also has its own copies of the token
-            feed_forward = used * (get("moe_intermediate_size", feed_forward) + hidden // 2)
-        values = 12 * hidden + 4 * feed_forward
-        return cls(get("num_hidden_layers", 1), dtype_bytes * values, dtype_bytes * hidden)
+        hidden, heads = get("hidden_size", 1), get("num_attention_heads", 1)
+        head_size = get("head_dim", hidden // heads)
+        norms = 6 * hidden
+        attention = head_size * (4 * heads + 7 * get("num_key_value_heads", heads))
+        feed_forward = 4 * get("intermediate_size", 4 * hidden)
+        if used := get("num_experts_per_tok"):
+            feed_forward = used * (3 * get("moe_intermediate_size", feed_forward // 4) + 2 * hidden)
+            feed_forward += 4 * get("shared_expert_intermediate_size")
+        inside, between = dtype_bytes * (norms + attention + feed_forward), dtype_bytes * hidden
+        if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+            per_value = 20 if importlib.util.find_spec("fla") else 90  # transformers' own code keeps far more
+            inside += per_value * get("linear_num_value_heads") * get("linear_value_head_dim")
+        if full and ranks == 1 and dtype_bytes == 2:  # what lies between the products stays in float32
+            inside, between = round(1.35 * inside), 2 * between
+        elif full:  # the norms' own weights need their inputs too
+            inside = round(1.15 * inside)
+        return cls(get("num_hidden_layers", 1), inside, between)
 
     def per_token(self, checkpointing: bool) -> int:
-        """Return a token's bytes. With `checkpointing`, only one layer's inside exists at a time."""
+        """Return a token's bytes. With `checkpointing`, only one layer's inside and gradients exist."""
         if checkpointing:
-            return self.layers * self.between_layers + self.inside_layer
+            return self.layers * self.between_layers + 3 * self.inside_layer // 2
         return self.layers * self.inside_layer
 
 

@@ -69,18 +69,17 @@ class Policy:
         self.dtype = pick_dtype(settings.dtype, self.device)
         if self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(float(settings.gpu_memory_share), self.device.index)
-        is_sharded = distributed.world_size() > 1
-        reads_shards = is_sharded and can_read_shards(settings)
+        is_full, ranks, width = settings.tuning == "full", distributed.world_size(), self.dtype.itemsize
+        reads_shards = ranks > 1 and can_read_shards(settings)
         with nullcontext() if reads_shards else distributed.taking_turns():
             self.model, shards = self._load(reads_shards)
             self._config = self.model.config.get_text_config()
             if settings.tuning != "frozen":
-                is_full = settings.tuning == "full"
                 self.tuning = (
                     FullTuning(self.model, self.dtype) if is_full else LoraTuning(self.model, settings)
                 )
             self._root = FsdpRoot(self.model)
-            if is_sharded:
+            if ranks > 1:
                 shard(self._root, self.device, self.dtype, shards)
         self._verify_head()
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
@@ -96,16 +95,12 @@ class Policy:
                 self.try_variable_length_kernel()
         self._checkpointing = False
         self._planner = Planner(
-            Activations.of(self._config, self.dtype.itemsize),
+            Activations.of(self._config, width, full=is_full, ranks=ranks),
             settings.activation_checkpointing if self._allow_checkpointing() else False,
             trusts_size=settings.micro_batch_tokens is not None,
         )
         self._working_bytes = working_weight_bytes(
-            self._config,
-            self.model.num_parameters(),
-            self.dtype.itemsize,
-            full=settings.tuning == "full",
-            ranks=distributed.world_size(),
+            self._config, self.model.num_parameters(), width, full=is_full, ranks=ranks
         )
 
     def try_variable_length_kernel(self) -> None:
