@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 SCORES_SUFFIX = ".scores.jsonl"
 
 _COPIED = ("row", "sample", "key", "origin", "tokens", "truncated")
-_SAMPLING = ("temperature", "top_p", "max_new_tokens")
+_SAMPLING = ("temperature", "top_p", "max_new_tokens", "stop")
 
 
 def stem_of(outputs: Path) -> str:

@@ -125,18 +125,19 @@ class Importer:
     def _completed(self, own: Line) -> Line:
         """Return the recipe's validation row with this prompt, if just one agrees with what the file says."""
         if self._known is None:
-            self._known = self._validation_rows()
+            self._known = self._validation_rows(self._data) if self._data else {}
         fitting = [row for row in self._known.get(own["prompt"], ()) if _agrees(own, row)]
         if not fitting or any(row != fitting[0] for row in fitting):
             tasks = {source.task for source in self._sources}
             return own | {"task": (tasks.pop() if len(tasks) == 1 else None) or own["task"]}
         return fitting[0]
 
-    def _validation_rows(self) -> dict[str, list[Line]]:
+    def _validation_rows(self, data: DataConfig) -> dict[str, list[Line]]:
         by_prompt = defaultdict(list)
         try:
-            for source in (self._data.val or ()) if self._data else ():
-                files = (self._rows_in(source, *named) for named in find_files(source.path).items())
+            for source in data.val or ():
+                found = find_files(source.path, source.subset, data.split_names(source))
+                files = (self._rows_in(source, *named) for named in found.items())
                 for row in islice(chain.from_iterable(files), source.limit):
                     by_prompt[row["prompt"]].append(row)
         except JudgeloopError as error:

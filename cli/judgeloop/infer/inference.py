@@ -125,7 +125,12 @@ class Inference:
             raise InputError("The recipe has no data.val. Name the prompts with --data FILE.")
         self._recipe = recipe
         self._params = SamplingParams(
-            samples, temperature, recipe.rollout.top_p, recipe.rollout.max_new_tokens, recipe.train.seed
+            samples,
+            temperature,
+            recipe.rollout.top_p,
+            recipe.rollout.max_new_tokens,
+            recipe.train.seed,
+            stop=tuple(recipe.rollout.stop),
         )
         self._adapter = read_adapter(recipe.model.adapter) if recipe.model.adapter else None
         self._tokenizer = PolicyTokenizer(recipe.model)
@@ -193,6 +198,7 @@ class Inference:
             "temperature": params.temperature,
             "top_p": params.top_p,
             "max_new_tokens": params.max_new_tokens,
+            "stop": list(params.stop),
             "seed": params.seed,
             "environments": self._environment_settings(),
         }

@@ -85,7 +85,9 @@ class WinRate:
 
     async def _compare(self, task: str, group: Group, pair: list[Sample], validation: RolloutLog) -> float:
         scorer = self._scoring.scorer
-        trained, untrained = await scorer.budget.score(scorer.judges, group_request(task, group, pair))
+        request = group_request(task, group, pair)
+        request.slack_seconds = 0  # the learner waits for it
+        trained, untrained = await scorer.budget.score(scorer.judges, request)
         for verdict in (trained, untrained):
             if verdict.usage.calls:
                 validation.add_usage(usage_from_proto(verdict.usage))
