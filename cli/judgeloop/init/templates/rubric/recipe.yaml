@@ -1,13 +1,13 @@
-# A small model learns to answer questions so that they meet each row's rubric. It needs no GPU or key.
+# A small model learns to give advice that meets a rubric. It needs no GPU or key.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 data:
   train: train.jsonl
   val: val.jsonl
-  system_prompt: Give practical advice in two sentences.
+  system_prompt: You are a kind helper. Say that you are sorry, and give one short tip.
 
-rollout: {engine: embedded, max_new_tokens: 40, temperature: 0.8}
+rollout: {engine: embedded, max_new_tokens: 32, temperature: 0.8}
 
 judge:
   backend: {kind: embedded, model: google/flan-t5-base}   # api.yaml asks a real judge
@@ -15,7 +15,11 @@ judge:
     advice:
       grader: weighted
       parts:
-        rubric: {grader: rubric, show_prompt: false}      # the criteria are in each row's `rubric`
+        rubric:
+          grader: rubric                                  # each row has its criteria in `rubric`
+          extra_criteria: [{text: 'Does the reply say sorry?', weight: 3}]
+          show_prompt: false
+        too_long: {grader: length, max_tokens: 24, ramp_tokens: 8, weight: -0.3}
         repetition: {grader: repetition, ngram: 2, weight: -1}
 
-train: {steps: 8, prompts_per_step: 2, group_size: 8, learning_rate: 5e-4, max_staleness: 1}
+train: {steps: 8, prompts_per_step: 2, group_size: 8, learning_rate: 5e-4, max_staleness: 1, val_samples: 4}

@@ -1,4 +1,4 @@
-# Reinforcement learning that starts from recipe.yaml's result, on the same rows without their answers.
+# Reinforcement learning that starts from recipe.yaml's result, and makes its answers shorter.
 model:
   name: ./runs/recipe
 
@@ -10,6 +10,10 @@ rollout: {engine: embedded, max_new_tokens: 32}
 
 judge:
   tasks:
-    format: {grader: regex, pattern: '^Tip: [^.]+\. Why: [^.]+\.$'}
+    brief_tip:
+      grader: weighted
+      parts:
+        format: {grader: regex, pattern: '^Tip: [^.]+\. Why: [^.]+\.$'}
+        length: {grader: length, max_tokens: 12, ramp_tokens: 20, weight: -1}
 
-train: {steps: 4, prompts_per_step: 2, group_size: 8, learning_rate: 1e-4, max_staleness: 1}
+train: {steps: 6, prompts_per_step: 2, group_size: 8, learning_rate: 3e-4, max_staleness: 1, val_samples: 4}
