@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from judgeloop.check.memory import MemoryEstimate
 from judgeloop.check.report import Report, size
 from judgeloop_common.model.pretrained import loading, model_class
 from judgeloop_common.recipe import Recipe
@@ -26,20 +27,37 @@ from judgeloop_trainer.api import (
 
 def check_teacher(
     recipe: Recipe, policy: PolicyTokenizer, datasets: Sequence[Dataset], report: Report
-) -> None:
+) -> int:
+    """Return the bytes that the teacher, if there is one, adds to each rank of the learner."""
     if not (teacher := require_fitting_teacher(recipe, policy, datasets)):
-        return
+        return 0
     config, name = teacher.model_config, str(recipe.algorithm.teacher)
     with loading(name), torch.device("meta"):
         model = model_class(config).from_config(config, trust_remote_code=recipe.model.trust_remote_code)
-    count = model.num_parameters()
-    held = count * (4 if recipe.model.dtype == "float32" else 2) / recipe.train.ranks
-    text = f"{name}: {count / 1e6:,.1f} M parameters, which add {size(held)} to each of the learner's GPUs"
+    count: int = model.num_parameters()
+    is_float32 = recipe.model.dtype == "float32" or (recipe.model.dtype, recipe.model.device) == (
+        "auto",
+        "cpu",
+    )
+    held = count * (4 if is_float32 else 2) // recipe.train.ranks
+    text = f"{name}: {count / 1e6:,.1f} M parameters, which add {size(held)} to each rank of the learner"
     report.add("Teacher", text + ("" if recipe.algorithm.uses_judge else "; no judge is asked"))
     if recipe.judge.tasks and not recipe.algorithm.uses_judge:
         report.warnings.append(
             "Training leaves out the judge's tasks. algorithm.reward_coef=1 adds their reward."
         )
+    return held
+
+
+def with_teacher(needs: MemoryEstimate, held: int, recipe: Recipe) -> MemoryEstimate:
+    """Add what `check_teacher` returned to the learner's memory."""
+    in_main_memory = recipe.train.ranks_per_node * held if recipe.model.device == "cpu" else 0
+    return replace(
+        needs,
+        learner_gpu=needs.learner_gpu + held,
+        learner_gpu_least=needs.learner_gpu_least + held,
+        learner_main=needs.learner_main + in_main_memory,
+    )
 
 
 def try_user_algorithm(recipe: Recipe, train: Dataset, report: Report) -> None:

@@ -81,7 +81,7 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
         refuse_misfit(recipe, parent_settings, data_hashes(train, val), plan.steps)
     policy.require_context(recipe, tokenizer.context_length, datasets)
     plan.describe(report)
-    algorithm.check_teacher(recipe, tokenizer, datasets, report)
+    teacher_bytes = algorithm.check_teacher(recipe, tokenizer, datasets, report)
     algorithm.try_user_algorithm(recipe, train, report)
     if recipe.algorithm.uses_judge:
         tasks = asyncio.run(judging.try_tasks(recipe, train, val, report))
@@ -92,7 +92,8 @@ def _check_training(recipe: Recipe, run_dir: Path | None) -> Report:
         forecast.describe_judging(plan, tasks, shape.active / recipe.train.ranks, report)
     report.add("GPU memory", memory.describe_gpu_memory(recipe, shape, int(train.prompt_lengths.max())))
     report.add("Main memory", memory.describe_main_memory(recipe, shape, int(train.prompt_lengths.max())))
-    report.memory = memory.estimate(recipe, shape, int(train.prompt_lengths.max()))
+    needs = memory.estimate(recipe, shape, int(train.prompt_lengths.max()))
+    report.memory = algorithm.with_teacher(needs, teacher_bytes, recipe)
     if run_dir:
         hardware.check_this_machine(recipe, report.memory, report)
         machine.require_disk_space(run_dir, memory.checkpoint_bytes(recipe, shape), plan.log_bytes, report)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from judgeloop.check.memory import MemoryEstimate
 
+_ABOUT_GPUS = ("GPU memory", "Logprob gap")
+
 
 @dataclass
 class Report:
@@ -22,9 +24,11 @@ class Report:
         self.findings.append((label, text))
         self.headlines += [headline] if headline else []
 
-    def lines(self) -> list[str]:
+    def lines(self, *, on_gpu: bool = True) -> list[str]:
+        """A run on a CPU is spared the lines about GPUs and their number formats."""
+        findings = [(label, text) for label, text in self.findings if on_gpu or label not in _ABOUT_GPUS]
         warnings = [("Warning", text) for text in self.warnings]
-        return [f"{label:<12}{text}" for label, text in (*self.findings, *warnings)]
+        return [f"{label:<12}{text}" for label, text in (*findings, *warnings)]
 
 
 def size(count: float) -> str:

@@ -41,7 +41,8 @@ def run_locally(path: Path, overrides: Sequence[str]) -> Recipe:
         from judgeloop_trainer.api import shared_key
 
         shared_key()  # whose lack the trainer would find only after the other services have loaded
-    for line in check_recipe(recipe).lines():
+    on_gpu = recipe.model.device != "cpu" and bool(visible_gpus())
+    for line in check_recipe(recipe).lines(on_gpu=on_gpu):
         say(line)
     with exclusive(recipe.run_dir, "run"), explaining_moves(recipe.run_dir):
         asyncio.run(_supervise(recipe, path, overrides))
