@@ -3,4 +3,4 @@
 extends: recipe.yaml
 data: {train: answers.jsonl, val: null}
 algorithm: {preset: sft}
-train: {steps: 16, prompts_per_step: 4, learning_rate: 1.5e-3}
+train: {steps: 24, prompts_per_step: 4, learning_rate: 1.5e-3}
