@@ -40,7 +40,7 @@ test-vllm: install .venv-vllm/.installed
 	.venv/bin/pytest -m vllm --timeout 900
 
 test-slow: install
-	.venv/bin/python $(PIP) --constraint constraints.txt trl nbclient ipykernel
+	.venv/bin/python $(PIP) --constraint constraints.txt trl nbclient ipykernel gguf
 	.venv/bin/pytest -m slow --timeout 1800
 
 test-chaos: install .venv-vllm/.installed
