@@ -68,6 +68,7 @@ bench: install .venv-trl/.installed .venv-vllm/.installed
 	.venv/bin/python -m benchmarks.versus_trl.steps
 	.venv/bin/python -m benchmarks.versus_trl.asynchronous
 	.venv/bin/python -m benchmarks.learner
+	.venv/bin/python -m benchmarks.learner --families
 	.venv/bin/python -m benchmarks.decoding
 	.venv/bin/python -m benchmarks.versus_trl.learning
 	.venv/bin/python -m benchmarks.coordinator

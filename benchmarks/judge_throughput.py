@@ -1,6 +1,6 @@
 """The judge service under load, over HTTP, against the loopback provider.
 
-    python -m benchmarks.judge_throughput [ceiling] [quota] [tail] [memory]
+    python -m benchmarks.judge_throughput [ceiling] [quota] [capacity] [tail] [memory]
 
 The judge is its own process. The provider and the callers share this one.
 """
@@ -98,6 +98,34 @@ def against_quota(latency, declared):
     )
 
 
+def capacity():
+    """Two groups of 1,000 short responses at once, to a provider that takes 32 calls at a time."""
+
+    async def send(judge, first):
+        groups = [
+            [f"Reply {number}." for number in range(start, start + 1000)] for start in (first, first + 1000)
+        ]
+        bodies = [{"task": "rubric", "responses": group, "extra": {"rubric": RUBRIC[:2]}} for group in groups]
+        async with aiohttp.ClientSession() as http:
+
+            async def statuses(body):
+                async with http.post(f"{judge.url}/v1/reward/group", json=body) as reply:
+                    return Counter(verdict["status"] for verdict in (await reply.json())["results"])
+
+            return dict(sum(await asyncio.gather(*map(statuses, bodies)), Counter()))
+
+    for latency in (0.05, 0.2):
+        with Provider(latency, max_in_flight=32, record=False) as provider, judge_of(provider) as judge:
+            process = psutil.Process(judge.process.pid)
+            began, before = time.monotonic(), sum(process.cpu_times()[:2])
+            statuses = asyncio.run(send(judge, 0))
+            seconds, cpu = time.monotonic() - began, sum(process.cpu_times()[:2]) - before
+        print(
+            f"capacity, {latency} s: {seconds:.1f} s, {2000 * latency / 32 / seconds:.1%} of the provider's; "
+            f"{cpu / 2:.2f} ms of CPU each; {provider.refused} refused; {statuses}"
+        )
+
+
 def tail():
     for hedge in (False, True):
         rng = random.Random(0)
@@ -120,6 +148,6 @@ def memory():
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (ceiling, quota, tail, memory)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (ceiling, quota, capacity, tail, memory)}
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()
