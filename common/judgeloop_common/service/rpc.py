@@ -23,6 +23,8 @@ SERVER_OPTIONS = [
     # A step's samples arrive as one burst, of which gRPC would cancel some beyond 1,000.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    # It would also cancel those that have waited 30 s to be taken in. The caller's deadline bounds that.
+    ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
 ]
 CHANNEL_OPTIONS = [
     *_BOTH_SIDES,
