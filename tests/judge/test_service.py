@@ -91,6 +91,9 @@ def test_three_outcomes(judge):
         0,
         "content_filter",
     )
+    assert "Filtered" in rejected["rationale"] and scored["usage"].keys() == {
+        *pb.Usage.DESCRIPTOR.fields_by_name
+    }
     assert (down, failed["status"], failed["failure"]) == (503, "failed", "no_verdict")
     assert "score" not in failed
     metrics = scrape(judge.url)

@@ -165,8 +165,18 @@ class Usage(Body):
     input_tokens: int
     cached_tokens: int
     """These are counted in `input_tokens` too."""
+    cache_write_tokens: int
+    """These were written to the provider's prompt cache, and are counted in `input_tokens` too."""
     output_tokens: int
+    reasoning_tokens: int
+    """These are counted in `output_tokens` too."""
     cost: float
+    flex_calls: int
+    """The flex tier served this many of the `calls`."""
+    flex_saving: float
+    """The standard tier would have cost this much more."""
+    cache_saving: float
+    """It would have cost this much more without the provider's prompt cache. Writes can make it negative."""
 
 
 class Verdict(Body):
@@ -210,6 +220,8 @@ def verdict_json(verdict: pb.Verdict) -> dict[str, Any]:
         fields["rationale"] = json.loads(verdict.rationale_json or "null")
     else:
         fields["reason"] = verdict.reason
+        if verdict.rationale_json:  # the provider's own message
+            fields["rationale"] = json.loads(verdict.rationale_json)
     return fields | {"usage": {name: getattr(verdict.usage, name) for name in Usage.model_fields}}
 
 
