@@ -52,6 +52,7 @@ SAVED = {
     "rows.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "hint.csv": "sep=;\n" + as_csv(";"),
     "titled.csv": "Prompts, second draft\n,,\n" + as_csv() + ",,\n\n",
+    "preamble.csv": "Task,capitals\n" + as_csv(),
     "capitals.csv": as_csv(header=("Prompt", " REFERENCE ", "Topic")).encode("utf-8-sig"),
 }
 

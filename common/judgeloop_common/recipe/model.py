@@ -49,11 +49,11 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _start_from_a_run(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(data.get("name"), str) and data["name"]:
+        try:
             name = TypeAdapter(ModelName).validate_python(data["name"])
-            if is_run_folder(name):
-                return settings_from_run(Path(name), data)
-        return data
+        except (KeyError, TypeError, ValueError):  # the field's own validation says what is wrong
+            return data
+        return settings_from_run(Path(name), data) if is_run_folder(name) else data
 
     @model_validator(mode="after")
     def _full_tuning_needs_plain_weights(self) -> Self:

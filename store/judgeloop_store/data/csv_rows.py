@@ -13,6 +13,7 @@ from judgeloop_store.data.text import MAX_ROW_CHARACTERS, RowError
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
+_ALSO_IN_TITLES = {"task", "data_source", "reference"}
 _EXCEL_HINT = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
 _STRAY_QUOTE = (
     "a quote at the start of a cell joins it to lines that look like rows of their own. "
@@ -51,22 +52,22 @@ def read_csv(lines: Iterator[str], expected: Collection[str]) -> Iterator[tuple[
 def _find_header(head: list[str], expected: Collection[str]) -> tuple[int, str]:
     """Find the first line that names the most expected columns, and its delimiter. Any above are a title.
 
-    Only a line of one cell, such as "Task", can be both a title and a header. Below any other that names a
-    column, and inside a quoted cell, a line is data whatever it looks like.
+    A title may name a column, as "Task,math" or a lone "Prompt" does. Below any other line that names one,
+    and inside a quoted cell, a line is data whatever it looks like.
     """
     candidates: list[tuple[int, int, int, int, str]] = []
+    is_settled = False
     for start, line in enumerate(head):
-        best_known, _, best_cells, _, _ = max(candidates, default=(0, 0, 0, 0, ""))
         is_in_cell = "".join(head[:start]).count('"') % 2
-        if best_known and (best_cells > 1 or is_in_cell):
+        if is_settled or (is_in_cell and any(known for known, *_ in candidates)):
             break
         for delimiter in _DELIMITERS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                known = len({column_name(cell) for cell in cells} & set(expected))
+                named = {column_name(cell) for cell in cells} & set(expected)
+                is_settled |= bool(named - _ALSO_IN_TITLES) and sum(map(bool, cells)) > 1
                 # Ties go to the earlier line, then to more cells, then to the more usual delimiter.
-                filled = sum(map(bool, cells))
-                candidates.append((known, -start, filled, -_DELIMITERS.index(delimiter), delimiter))
+                candidates.append((len(named), -start, len(cells), -_DELIMITERS.index(delimiter), delimiter))
     known, start, _, _, delimiter = max(candidates, default=(0, 0, 0, 0, ""))
     if not known:
         first = next(line.strip() for line in head if line.strip() and not _EXCEL_HINT.fullmatch(line))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -225,7 +226,10 @@ class Parent:
 
 def _setting(text: str, like: Any) -> Any:
     """Read a value back from a start's list of changes, which has it as Python prints it."""
-    return text if isinstance(like, str) else json.loads(text.lower().replace("none", "null"))
+    if not isinstance(like, str):
+        with suppress(ValueError):  # a path, or a hash, that has since been taken out of the recipe
+            return json.loads(text.lower().replace("none", "null"))
+    return text
 
 
 def _group_ids(log: Path) -> list[int]:
