@@ -93,12 +93,13 @@ class SampledValidator(Validator):
             slack_seconds=lambda: 0,
             progress=lambda: f"The validation at step {version} has begun {len(log.groups):,} rows",
         )
-        metrics = {"step": version, **sample_metrics(log)}
+        metrics: Metrics = {}
         if self._teacher:
             taught = await self._teacher.measure(log.groups.values(), data.source_of)
             metrics |= {"teacher_kl": taught["teacher_kl"]} if self._scoring else taught | {"judged": False}
         if self._scoring and self._win_rate:
             metrics |= self._reward(log, data, self._scoring) | await self._win_rate.measure(version, log)
+        metrics = {"step": version, **sample_metrics(log), **metrics}  # last, so it has the win rate's cost
         log.commit(metrics, {})
         return metrics
 
