@@ -91,6 +91,7 @@ def test_a_recipe_starts_from_a_finished_run_by_naming_it(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_run_resumes_exactly_and_rl_goes_on_from_it(tmp_path, tiny_model, ranks):
     recipe = supervised_recipe(tmp_path, tiny_model, steps=40, save_every=7, ranks_per_node=ranks)

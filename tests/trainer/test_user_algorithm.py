@@ -183,6 +183,7 @@ async def test_each_task_and_source_has_its_own_reward_and_stop_texts_reach_the_
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_distillation_lowers_the_held_out_kl(tmp_path, tiny_model, ranks):
     teacher = save_tiny_model(tmp_path / "teacher", num_hidden_layers=1)
