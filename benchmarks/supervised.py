@@ -20,7 +20,7 @@ import yaml
 from tests.support.runs import read_lines, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, ROWS_A_STEP = 32, 8
+ROWS, ROWS_A_STEP = 24, 8
 WORDS = ("the", "parcel", "came", "late", "and", "we", "will", "send", "another", "one", "today", "sorry")
 TRL_SETTINGS = {
     "8 rows a pass": {"per_device_train_batch_size": 8},
@@ -34,7 +34,7 @@ def made_up_rows() -> list[dict[str, list[dict[str, str]]]]:
     def message(role: str, longest: int) -> list[dict[str, str]]:
         return [{"role": role, "content": " ".join(stream.choices(WORDS, k=stream.randint(10, longest)))}]
 
-    return [{"prompt": message("user", 100), "completion": message("assistant", 80)} for _ in range(ROWS)]
+    return [{"prompt": message("user", 70), "completion": message("assistant", 60)} for _ in range(ROWS)]
 
 
 def judgeloop_seconds(folder: Path) -> list[float]:
