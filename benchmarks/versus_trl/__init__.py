@@ -1,1 +1,1 @@
-"""judgeloop and TRL's GRPOTrainer on the same recipe, judge and cores."""
+"""judgeloop and TRL's two GRPO trainers on the same recipe, judge and cores."""

@@ -16,7 +16,7 @@ from tests.support.runs import read_lines
 from tests.support.services import COMMAND, serving
 
 ROOT = Path(__file__).parents[2]
-TRL_PYTHON = ROOT / ".venv-trl/bin/python"
+TRL_PYTHON = os.environ.get("TRL_PYTHON", str(ROOT / ".venv-trl/bin/python"))
 
 
 @dataclass
@@ -36,20 +36,28 @@ def run_judgeloop(path: Path, overrides: list[str], folder: Path, until: int | N
 
 def run_trl(path: Path, overrides: list[str], folder: Path, onednn: bool = False, **settings) -> Observed:
     """`settings` are GRPOConfig's. The adapter is left in `folder`/adapter."""
+    config = _trl_config(load_recipe(Recipe, path, overrides), **settings)
+    return run_trl_script("trl_trainer.py", path, overrides, folder, config, onednn=onednn)
+
+
+def run_trl_script(
+    script: str, path: Path, overrides: list[str], folder: Path, config: dict, **options
+) -> Observed:
+    """Run one of this folder's scripts in TRL's environment, against a judge service for the recipe."""
     began, recipe = time.monotonic(), load_recipe(Recipe, path, overrides)
     with serving("judge", folder, path, *overrides) as judge:
         job = {
             "model": recipe.model.name,
             "lora": {"r": recipe.model.lora.rank, "lora_alpha": recipe.model.lora.alpha},
             "prompts": prompts(recipe, recipe.data.train[0].path),
-            "config": _trl_config(recipe, **settings) | {"output_dir": str(folder / "trl")},
-            "onednn": onednn,
+            "config": config | {"output_dir": str(folder / "trl")},
             "judge_url": judge.url,
             "log": str(folder / "metrics.jsonl"),
             "adapter": str(folder / "adapter"),
+            **options,
         }
         (folder / "job.json").write_text(json.dumps(job))
-        command = [str(TRL_PYTHON), str(Path(__file__).with_name("trl_trainer.py")), str(folder / "job.json")]
+        command = [TRL_PYTHON, str(Path(__file__).with_name(script)), str(folder / "job.json")]
         return _watch(command, {"PYTHONPATH": str(ROOT / "common")}, folder, folder / "metrics.jsonl", began)
 
 
@@ -102,7 +110,7 @@ def _watch(
             if len(seen.steps) == until:
                 return seen
             if not running:
-                assert process.returncode == 0, (folder / "output.log").read_text()[-4000:]
+                assert process.returncode == 0, (folder / "output.log").read_text()[-12000:]
                 return seen
             with suppress(psutil.Error):  # one has just ended
                 # Proportional sizes count a shared page once, but are slow to read, so only near a peak.

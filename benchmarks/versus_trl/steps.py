@@ -1,92 +1,38 @@
 """Seconds a step and peak memory, side by side.
 
-    python -m benchmarks.versus_trl.steps [reference] [long_answers] [long_tail] [techniques] [trl_settings]
+    python -m benchmarks.versus_trl.steps [best] [long_answers] [long_tail] [techniques] [--tiny]
 
 Both sides ask the same judge service, and it asks a provider on loopback whose verdicts vary with the text.
+With --tiny, `best` runs on a two-layer model, only to show that it works.
 """
 
-import itertools
-import json
-import sys
-import tempfile
+import argparse
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from statistics import fmean
 
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.versus_trl.shapes import REFERENCE, SAMPLES, TINY, Shape, recipe_for
 from benchmarks.versus_trl.sides import Observed, run_judgeloop, run_trl
-from tests.support.provider import Provider
-from tests.support.runs import write_recipe
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 8
 TRL_SETTINGS = {"per_device_train_batch_size": 4}
-"""The fastest that `trl_settings` found. A size of 1 takes the least memory, and is nearly as fast."""
-
-
-@dataclass(frozen=True)
-class Shape:
-    prompt: int
-    answer: int
-    latencies: tuple[float, ...]
-    """Of the provider's calls, in turn."""
-    staleness: int
-
-
-REFERENCE = Shape(512, 128, (15,), staleness=2)
+"""The fastest that `best` has found. A size of 1 takes the least memory, and is nearly as fast."""
 SHAPES = {
     "reference": REFERENCE,
     "long_answers": Shape(48, 256, (15,), staleness=2),
     "long_tail": Shape(512, 128, (15,) * 15 + (60,), staleness=4),
 }
-
-
-@contextmanager
-def recipe_for(shape: Shape) -> Iterator[tuple[Path, Path]]:
-    """A recipe and its folder, while its provider runs."""
-    latencies = itertools.cycle(shape.latencies)
-    with Provider(lambda _: next(latencies)) as provider, tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        tokenizer = _save_endless_model(folder / "model")
-        criteria = [{"text": f"Criterion {number} is met.", "weight": 2**number} for number in range(5)]
-        path = write_recipe(
-            folder,
-            folder / "model",
-            val_rows=0,
-            model={"lora": {"rank": 16}},
-            data={"max_prompt_tokens": shape.prompt},
-            judge={
-                "backend": {"kind": "openai", "url": provider.url, "model": "judge"},
-                "tasks": {"task": {"grader": "rubric", "criteria": criteria}},
-                "hedge": False,
-            },
-            rollout={"max_new_tokens": shape.answer},
-            train={"steps": 40, "prompts_per_step": 1, "group_size": SAMPLES, "learning_rate": 1e-5},
-        )
-        rows = [json.dumps({"prompt": _prompt(tokenizer, row, shape.prompt)}) + "\n" for row in range(40)]
-        (folder / "train.jsonl").write_text("".join(rows))
-        yield path, folder
-
-
-def _save_endless_model(folder: Path):
-    """Its end token is one that it never writes, so that every answer has the full length on both sides."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, eos_token="<jupyter_script>")
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
-    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return tokenizer
-
-
-def _prompt(tokenizer, row: int, length: int) -> str:
-    text = f"Write story {row} about the"
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-    return text + " sea" * (length - len(chat["input_ids"]))
+TRL_CANDIDATES = (
+    *({"per_device_train_batch_size": size} for size in (1, 2, 4, 8)),
+    {"per_device_train_batch_size": 1, "cache_implementation": "static"},
+    {"per_device_train_batch_size": 1, "gradient_checkpointing": True},
+)
+LEAN_CANDIDATES = (
+    ("train.activation_checkpointing=true",),
+    ("train.activation_checkpointing=true", "train.micro_batch_tokens=1024", "rollout.max_batch=8"),
+)
+"""judgeloop's settings that save memory."""
 
 
 def ours(label: str, shape: Shape, *overrides: str) -> tuple[float, int]:
@@ -109,7 +55,7 @@ def _report(label: str, shape: Shape, seen: Observed, warm_up: int) -> tuple[flo
     steady = seen.steps[warm_up:]
     assert not any(step["groups_flat"] for step in steady), steady
     tokens = fmean(step["tokens_generated"] for step in steady)
-    if tokens < SAMPLES * shape.answer:  # TRL's continuous batching ignores `min_new_tokens`
+    if tokens < 0.9 * SAMPLES * shape.answer:
         label += f" (NOT COMPARABLE: only {tokens:.0f} tokens a step)"
     seconds = fmean(step["step_seconds"] for step in steady)
     idle = sum((Counter(step["idle_seconds"]) for step in steady), Counter())
@@ -138,16 +84,36 @@ def techniques() -> None:
     theirs("TRL with judgeloop's oneDNN layers", REFERENCE, steps=1, onednn=True)
 
 
-def trl_settings() -> None:
-    for settings in (
-        *({"per_device_train_batch_size": size} for size in (1, 2, 4, 8)),
-        {"cache_implementation": "static"},
-        {"use_transformers_continuous_batching": True},
-    ):
-        theirs(f"TRL with {settings}", replace(REFERENCE, latencies=(0,)), steps=1, **settings)
+def best(shape: Shape) -> None:
+    """Compare with TRL at its best time, and again within the memory that TRL takes at its leanest."""
+    trl = [theirs(f"TRL with {settings}", shape, **settings) for settings in TRL_CANDIDATES]
+    own = [
+        ours(f"judgeloop with {list(keys) or 'defaults'}", shape, *keys) for keys in ((), *LEAN_CANDIDATES)
+    ]
+    fastest, leanest = min(seconds for seconds, _ in trl), min(peak for _, peak in trl)
+    print(f"Against TRL's best time: {fastest / own[0][0]:.2f}x as fast with judgeloop's defaults")
+    within = [run for run in own if run[1] <= leanest]
+    seconds, peak = min(within) if within else min(own, key=lambda run: run[1])
+    print(
+        f"{'Within' if within else 'NOT within'} TRL's leanest memory: {fastest / seconds:.2f}x as fast as "
+        f"its best time, in {peak / leanest:.2f} of its leanest memory"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["best", "long_answers", "long_tail", "techniques"])
+    parser.add_argument("--tiny", action="store_true")
+    arguments = parser.parse_args()
+    transformers.utils.logging.disable_progress_bar()
+    for case in arguments.cases:
+        if case == "best":
+            best(replace(TINY, groups=1, staleness=2) if arguments.tiny else REFERENCE)
+        elif case == "techniques":
+            techniques()
+        else:
+            compare(case)
 
 
 if __name__ == "__main__":
-    transformers.utils.logging.disable_progress_bar()
-    for case in sys.argv[1:] or [*SHAPES, "techniques"]:
-        compare(case) if case in SHAPES else {"techniques": techniques, "trl_settings": trl_settings}[case]()
+    main()
