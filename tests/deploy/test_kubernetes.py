@@ -236,6 +236,27 @@ def test_a_learner_on_several_nodes_gets_pods_like_the_trainers_and_a_shared_vol
 
 
 @pytest.mark.deploy
+def test_a_supervised_run_is_one_pod_with_the_estimated_memory_and_its_logins(space, tiny_model, tmp_path):
+    claims = {"model": str(tiny_model)}
+    recipe = write_recipe(
+        tmp_path, tiny_model, val_rows=0, algorithm={"preset": "sft"}, kubernetes={"claims": claims}
+    )
+    rows = [json.dumps({"prompt": f"Question {n}", "completion": "Yes."}) + "\n" for n in range(16)]
+    (tmp_path / "train.jsonl").write_text("".join(rows))
+    refused = space.launch(recipe, "tracking.wandb.project=p", code=2, WANDB_API_KEY="", WANDB_MODE="")
+    assert "no login for Weights & Biases" in refused.stderr
+
+    assert "about 6.0 GiB for the trainer" in space.launch(recipe, check=True).stderr
+    [pod] = wait_for(space.waiting_pods)
+    [container] = pod["spec"]["containers"]
+    assert (container["resources"]["requests"]["memory"], container["args"][-1]) == (
+        "8Gi",
+        "model.device=cuda",
+    )
+    assert len(space.get("secret")) == len(space.get("deployment")) == 1
+
+
+@pytest.mark.deploy
 def test_the_job_retries_what_a_restart_can_cure_and_takes_the_services_with_it(space, tmp_path):
     recipe = write_recipe(tmp_path, "a/model")
     space.launch(recipe)

@@ -224,6 +224,32 @@ def test_one_allocation_in_an_image_runs_the_snapshot_of_judgeloop(controller, u
 
 
 @deploy
+def test_a_run_without_a_judge_has_its_teacher_downloaded_and_asks_for_memory(controller, user, tiny_model):
+    user.hub.add_model("lab/teacher", tiny_model)
+    user.launch("algorithm={preset: distill, teacher: lab/teacher}", "data.val=null", "train.steps=1")
+    asked = {role: controller.details(job) for job, role, _ in controller.jobs()}
+    assert list(asked) == ["rollout", "trainer"]
+    assert all(re.search(r"MinMemoryNode=\d+G", details) for details in asked.values())
+    until_empty(controller)
+    assert (user.steps(), list(user.home.iterdir())) == ([1], [])
+
+
+@deploy
+def test_a_supervised_run_is_one_job_which_starts_though_its_estimate_is_refused(controller, user):
+    rows = [json.dumps({"prompt": f"Question {n}", "completion": "Yes."}) + "\n" for n in range(16)]
+    (user.project / "train.jsonl").write_text("".join(rows))
+    controller.run("scontrol", "update", "partition=gpu", "MaxMemPerNode=1000")
+    try:
+        printed = user.launch("algorithm.preset=sft", "data.val=null", "train.steps=1").stdout
+    finally:
+        controller.run("scontrol", "update", "partition=gpu", "MaxMemPerNode=0")
+    assert "of main memory, which Slurm refuses" in printed
+    assert [role for _, role, _ in controller.jobs()] == ["trainer"]
+    until_empty(controller)
+    assert user.steps() == [1]
+
+
+@deploy
 def test_each_task_has_a_judge_and_a_cancelled_trainer_takes_them_along(controller, user):
     (user.project / "slow").touch()
     sources = (

@@ -35,6 +35,17 @@ class SlurmClient:
         except InputError as error:
             raise InputError(f"Slurm would refuse the {script.stem} job. {error}\nChange `slurm`.") from None
 
+    def require_memory_allowed(self, partitions: str | None, gibibytes: int) -> None:
+        """Raise if no partition allows that much. `--test-only` accepts such a job, which never starts."""
+        limits = []
+        for line in self._run("scontrol", "--all", "--oneliner", "show", "partition").splitlines():
+            fields = dict(word.partition("=")[::2] for word in line.split())
+            is_named = fields.get("PartitionName") in (partitions or "").split(",")
+            if is_named or (not partitions and fields.get("Default") == "YES"):
+                limits.append(fields.get("MaxMemPerNode", "UNLIMITED"))
+        if limits and all(limit.isdecimal() and 0 < int(limit) < gibibytes * 1024 for limit in limits):
+            raise InputError(f"The partition allows a job {limits[0]} MiB on a node.")
+
     def submit(self, services: list[Path], trainer: Path) -> list[str]:
         """Submit all the jobs or none, and return their ids.
 

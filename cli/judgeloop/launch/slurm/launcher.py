@@ -99,8 +99,10 @@ def _request_memory(scripts: Scripts, client: SlurmClient | None) -> Scripts:
         sized, script = with_memory(job, scripts.recipe, gibibytes), scripts.folder / f"{job.role}.sbatch"
         script.write_text(scripts.sbatch(sized), encoding="utf-8")
         try:
-            if client and sized != job:
+            if client and sized.resources.memory and sized != job:
                 client.require_acceptable(script)
+                asked = int(sized.resources.memory.removesuffix("G"))
+                client.require_memory_allowed(scripts.options(job).get("partition"), asked)
         except InputError:
             print(
                 f"{'Warning':<12}The {job.role} job needs about {sized.resources.memory} of main memory, "
