@@ -21,10 +21,10 @@ def run(recipe: RecipeFile, overrides: Overrides = None, env_file: EnvFiles = No
 
 def demo(overrides: Overrides = None, env_file: EnvFiles = None) -> None:
     """Teach a small model to answer complaints, on a CPU and without keys."""
-    from judgeloop.run.local import run_locally
+    from judgeloop.run.demo_stages import run_demo
 
     os.environ.pop("REWARD_URL", None)  # a judge that was started for something else lacks the demo's task
-    _show_answers(run_locally(DEMO_RECIPE, ["run_dir=runs/demo", *(overrides or [])]).run_dir)
+    _show_answers(run_demo(overrides or []).run_dir)
 
 
 def _show_answers(run_dir: Path) -> None:
