@@ -1,6 +1,7 @@
 """Gives a grader its model: no prompt is sent twice, and every token is accounted for."""
 
 import asyncio
+import dataclasses
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -128,9 +129,10 @@ class JudgeModel:
 
         def ask(prompt: JudgePrompt) -> Awaitable[Any]:
             send = partial(cast(Writer, self._backend).write, prompt)
+            parts = {part.name: getattr(prompt, part.name) for part in dataclasses.fields(prompt)}
             if self.gives_probabilities:  # no release has cached those without a checksum
-                return self._ask(vars(prompt) | {"logprobs": True}, inputs, send, lambda _: True)
-            return self._ask(vars(prompt), inputs, send, partial(conforms, schema=prompt.schema))
+                return self._ask(parts | {"logprobs": True}, inputs, send, lambda _: True)
+            return self._ask(parts, inputs, send, partial(conforms, schema=prompt.schema))
 
         without_response = without_response or replace(prompt, judged="")
         prompt, without_response = self.steering.prompts(prompt, without_response, inputs.row, variables)

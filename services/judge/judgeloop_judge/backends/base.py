@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 from judgeloop_common.v1 import judge_pb2 as pb
@@ -33,12 +34,12 @@ class JudgePrompt:
     """Images are keyed by their captions. These follow `shared`, as `judged_images` follow `judged`."""
     judged_images: Mapping[str, bytes] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def system_message(self) -> str:
         """The instructions, followed by the format that the schema asks for."""
         return f"{self.instructions}\n\n{describe(self.schema)}"
 
-    @property
+    @cached_property
     def prefix_key(self) -> str:
         """A name for all that precedes the response. Calls with the same one can share a prompt cache."""
         digest = hashlib.sha256(f"{self.system_message}\0{self.shared}".encode(errors="replace"))

@@ -33,22 +33,11 @@ from judgeloop_judge.backends.urls import Route
 from judgeloop_judge.backends.wire import request_body
 from judgeloop_judge.grading import Rejected
 
-_CONNECT_SECONDS = 10
+_ONLY_TO_CONNECT = httpx2.Timeout(None, connect=10)
+"""An attempt has a limit of its own on the whole."""
 _MAX_MESSAGE = 600
 _KEY_HEADER = re.compile(r'AzureApiManagementKey .*name="([\w-]+)"')
 """When API Management misses its key, it names the header in which it wants it."""
-
-
-class _ClientOfOtherServer(openai.AsyncOpenAI):
-    """An SDK client without the headers made of OPENAI_ variables, which are for OpenAI alone."""
-
-    @property
-    def default_headers(self) -> dict[str, str | openai.Omit]:
-        return {
-            "Accept": "application/json",
-            "Content-Type": "application/json",
-            "User-Agent": self.user_agent,
-        }
 
 
 class EndpointClient:
@@ -72,17 +61,11 @@ class EndpointClient:
         self._last_output_tokens = 0
         self._tokens_per_estimated = 1.0
         self._timeouts: dict[asyncio.Timeout, float] = {}
-        client_class = openai.AsyncOpenAI if route.is_openai else _ClientOfOtherServer
-        self._client = client_class(
-            api_key="set-for-each-call",
-            base_url=route.url.partition("?")[0],
-            max_retries=0,
-            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
-            http_client=own_server or _http_client(route),
-        )
+        self._http = own_server or _http_client(route)
+        self._headers = _fixed_headers(route, self._http)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._http.aclose()
 
     async def attempt(self, prompt: JudgePrompt, call: CallContext, flex_seconds: float = 0) -> Any:
         """Return an output that conforms to the schema, or raise `Fault` or `Rejected`. Either way, charge.
@@ -171,21 +154,19 @@ class EndpointClient:
         dialect = self._dialect
         while True:
             body = body_in(dialect)
-            try:
-                reply = await self._send(body, dialect.key_header, secret)
-            except openai.APIStatusError as error:
-                problem = classify(error.status_code, _content(error.response), error.response.headers)
-                if header := self._wanted_key_header(error.response, dialect):
-                    dialect = replace(dialect, key_header=header)
-                    continue
-                simpler = dialect.simpler(str(problem), prompt.schema) if _is_refusal(problem) else []
-                if (changed := next((each for each in simpler if body_in(each) != body), None)) is None:
-                    raise problem from None
-                dialect = changed
-            else:
+            reply = await self._send(body, dialect.key_header, secret)
+            if reply.is_success:
                 # Only now, since an error may merely have quoted the prompt.
                 self._dialect = self._dialect.joined(dialect)
                 return _content(reply)
+            if header := self._wanted_key_header(reply, dialect):
+                dialect = replace(dialect, key_header=header)
+                continue
+            problem = classify(reply.status_code, _content(reply), reply.headers)
+            simpler = dialect.simpler(str(problem), prompt.schema) if _is_refusal(problem) else []
+            if (changed := next((each for each in simpler if body_in(each) != body), None)) is None:
+                raise problem
+            dialect = changed
 
     def _wanted_key_header(self, refusal: httpx2.Response, dialect: Dialect) -> str | None:
         wanted = _KEY_HEADER.match(refusal.headers.get("www-authenticate", ""))
@@ -193,17 +174,27 @@ class EndpointClient:
         return wanted[1] if wanted and is_untried and wanted[1] != dialect.key_header else None
 
     async def _send(self, body: dict[str, Any], key_header: str, secret: str) -> httpx2.Response:
-        headers: dict[str, Any] = {"Authorization": f"Bearer {secret}" if secret else openai.omit}
-        if key_header != "Authorization":
-            headers = {"Authorization": openai.omit, key_header: secret}
+        """Post without the SDK's own methods, which would take a third of a call's processor time."""
+        key = {key_header: f"Bearer {secret}" if key_header == "Authorization" else secret} if secret else {}
+        content = json.dumps(body, ensure_ascii=False).encode(errors="replace")
         try:
-            # `post` skips the typed methods' costly conversions, and their guesses about odd replies.
-            return await self._client.post(
-                self.route.url, body=body, cast_to=httpx2.Response, options={"headers": headers}
+            return await self._http.post(
+                self.route.url, content=content, headers=self._headers | key, timeout=_ONLY_TO_CONNECT
             )
-        except (openai.APIConnectionError, aiohttp.ClientError) as error:
-            cause = summarize(error.__cause__ or error)
-            raise Fault(FaultKind.OUTAGE, f"cannot be reached: {cause}") from None
+        except (httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
+            raise Fault(FaultKind.OUTAGE, f"cannot be reached: {summarize(error)}") from None
+
+
+def _fixed_headers(route: Route, http: httpx2.AsyncClient) -> dict[str, str]:
+    """Return the headers of every call. Those made of OPENAI_ variables are for OpenAI alone."""
+    if not route.is_openai:
+        return {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": "judgeloop"}
+    made = openai.AsyncOpenAI(api_key="set-for-each-call", http_client=http).default_headers
+    return {
+        name: value
+        for name, value in made.items()
+        if isinstance(value, str) and name.lower() != "authorization"
+    }
 
 
 def _is_refusal(problem: Fault | Rejected) -> bool:

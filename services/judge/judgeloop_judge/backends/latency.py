@@ -1,5 +1,6 @@
 """Remembers how long each task's calls have taken lately."""
 
+import bisect
 import math
 from collections import defaultdict, deque
 
@@ -13,16 +14,22 @@ class Latencies:
 
     def __init__(self, max_age: float = math.inf) -> None:
         self._max_age = max_age
-        self._calls: dict[str, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=_KEPT_CALLS))
+        self._calls: dict[str, deque[tuple[float, float]]] = defaultdict(deque)
+        self._sorted: dict[str, list[float]] = defaultdict(list)
 
     def record(self, task: str, seconds: float) -> None:
         self._calls[task].append((clock.now(), seconds))
+        bisect.insort(self._sorted[task], seconds)
+        self._forget_old(task)
 
     def percentile(self, task: str, percent: int, least_calls: int = 1) -> float | None:
         """Return the seconds within which so many calls in a hundred ended, or None if too few are known."""
+        self._forget_old(task)
+        ordered = self._sorted[task]
+        return ordered[len(ordered) * percent // 100] if len(ordered) >= least_calls else None
+
+    def _forget_old(self, task: str) -> None:
         calls = self._calls[task]
-        while calls and calls[0][0] < clock.now() - self._max_age:
-            calls.popleft()
-        if len(calls) < least_calls:
-            return None
-        return sorted(seconds for _, seconds in calls)[len(calls) * percent // 100]
+        while len(calls) > _KEPT_CALLS or (calls and calls[0][0] < clock.now() - self._max_age):
+            _, seconds = calls.popleft()
+            self._sorted[task].remove(seconds)
