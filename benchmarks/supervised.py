@@ -3,8 +3,8 @@
     python -m benchmarks.supervised
 
 Both sides train a LoRA of rank 16 on SmolLM2-135M-Instruct in float32, with the loss on the answers alone.
-A side's time is that of its steps after the first, scaled to all of them. TRL runs in several ways, and its
-fastest counts. Its packing is not among them, since without FlashAttention rows would attend to each other.
+A side's time is that of its steps after the first, scaled to all of them. TRL runs in two ways, and the
+faster counts. Its packing is not among them, since without FlashAttention rows would attend to each other.
 """
 
 import json

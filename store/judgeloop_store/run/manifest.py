@@ -42,7 +42,11 @@ _FIXED = (
 )
 _FREE = ("algorithm.preset", "algorithm.max_sampling_batches", "algorithm.file", "algorithm.teacher")
 """The last two may move, since their hashes are among the settings."""
-_UNUSED_FEATURES = {"algorithm.file_hash": None, "algorithm.teacher_hash": None, "rollout.stop": []}
+_UNUSED_FEATURES: dict[str, Any] = {
+    "algorithm.file_hash": None,
+    "algorithm.teacher_hash": None,
+    "rollout.stop": [],
+}
 """A manifest without one of these keys is of a run that did without the feature."""
 _LIBRARIES = ("judgeloop", "torch", "transformers", "peft", "tokenizers", "bitsandbytes", "vllm")
 
