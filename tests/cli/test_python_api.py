@@ -1,6 +1,7 @@
 """`judgeloop.train`, from a script and from the notebook in the docs."""
 
 import os
+import runpy
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 import judgeloop
 from judgeloop.python_api import training
+from judgeloop.python_api.functions import write_functions
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe, load_recipe
 from tests.support.runs import read_json, read_lines
@@ -105,6 +107,21 @@ def test_functions_have_one_digest_in_any_interpreter_until_they_change(tmp_path
     first = digest(1)
     assert digest(2, prefix="\n\n") == first
     assert len({first, digest(1, scale=2), digest(1, helper="2")}) == 3
+
+
+def test_a_function_that_holds_a_key_is_not_saved(tmp_path):
+    key = "sk-proj-" + "a1B2c3D4" * 5
+    with pytest.raises(InputError, match="looks like a key"):
+        write_functions([lambda response: len(key)], tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cached_helper_of_a_notebook_is_copied_with_its_function(tmp_path, monkeypatch):
+    cell = "import functools\n@functools.cache\ndef helper(): return 7\ndef reward(response): return helper()"
+    exec(cell, notebook := {"__name__": "__main__"})
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    code, _ = write_functions([notebook["reward"]], tmp_path)
+    assert runpy.run_path(str(code))["rewards"][0]("") == 7
 
 
 def test_importing_the_package_imports_no_library():

@@ -170,7 +170,13 @@ def test_a_row_is_left_out_whole_if_it_is_too_long_with_its_answer(examples):
 
 @pytest.mark.parametrize(
     "row",
-    [{"prompt": "a", "gold": "b"}, {"prompt": "a", "completion": " "}, {"messages": chat("a", "")}],
+    [
+        {"prompt": "a", "gold": "b"},
+        {"prompt": "a", "completion": " "},
+        {"prompt": "a", "completion": "", "answer": "7"},
+        {"prompt": chat("a", "b", "c"), "completion": ""},
+        {"messages": chat("a", "")},
+    ],
 )
 def test_a_row_without_an_answer_is_named(examples, row):
     with pytest.raises(InputError, match=r"rows.jsonl, row 2: it has no answer.*data.fields.completion"):

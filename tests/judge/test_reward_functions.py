@@ -63,6 +63,19 @@ def request(record, texts=("a", "bb")):
     return score_request("", prompt=row.text, responses=responses, **fields)
 
 
+@pytest.mark.parametrize(
+    ("record", "settings"),
+    [
+        ({"question": "Hi"}, {"fields": {"prompt": "question"}}),
+        ({"topic": "tides"}, {"prompt_template": "Explain {{ topic }}"}),
+        ({"Prompt": "Hi"}, {}),
+        ({"prompt": "[3, 1, 2]"}, {}),
+    ],
+)
+def test_a_prompt_that_is_text_stays_text_however_the_row_gives_it(record, settings):
+    assert "prompt" not in original_cells(record, PromptBuilder(RowFormat(**settings)).build(record))
+
+
 async def test_a_function_for_trl_gets_the_group_and_the_row_as_trl_gives_them(grader):
     user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
     columns = {"task": "math", "Gold Answer": 4, "tests": [{"in": None}], "absent": None, "reference": [1]}

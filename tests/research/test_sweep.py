@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,14 @@ def test_each_run_is_handed_to_the_launcher_with_places_of_its_own(cli, recipe, 
         2
     ] * 3
     assert given[0].judge.cache == given[1].judge.cache and "To rank them later" in said
+
+
+def test_runs_of_an_algorithm_that_was_edited_are_not_pooled_as_seeds(cli, recipe, finish):
+    for seed, name in enumerate("ab"):
+        Path("mine.py").write_text(f"SCALE = {seed}\n")
+        changes = [f"run_dir={name}", f"train.seed={seed}", "algorithm.file=mine.py"]
+        finish(load_recipe(Recipe, recipe, changes), 0.5)
+    assert len(set(re.findall(r"mine.py@\w+", cli("compare", "a", "b", "--by=validation")))) == 2
 
 
 def test_a_preset_is_shown_without_its_own_keys_and_other_validation_rows_are_refused(cli, recipe, finish):

@@ -61,7 +61,8 @@ def recipe_rows(data: DataConfig | None) -> Iterator[AuditGroup]:
         raise InputError("The recipe has no `data`, so name some answers: judgeloop audit RECIPE ANSWERS.")
     for source in data.train:
         reader = RowReader([data.row_format(source)], {}, data.max_image_pixels)
-        files = (reader.unanswered(name, path) for name, path in find_files(source.path).items())
+        found = find_files(source.path, source.subset, data.split_names(source))
+        files = (reader.unanswered(name, path) for name, path in found.items())
         for group in islice(chain.from_iterable(files), source.limit):
             group.task = source.task or group.task
             yield group

@@ -40,7 +40,11 @@ def without_seed(settings: Settings) -> Settings:
 
 def _read(folder: Path) -> Settings:
     recipe = documents.read_recipe(folder)
-    return dict(_leaves(recipe, "", f"{recipe.get('run_dir') or folder.resolve()}/"))
+    settings = dict(_leaves(recipe, "", f"{recipe.get('run_dir') or folder.resolve()}/"))
+    # Two files can have one name, and one file is edited between runs.
+    if digest := (documents.read_manifest(folder) or {}).get("settings", {}).get("algorithm.file_hash"):
+        settings["algorithm.file"] = f"{settings.get('algorithm.file')}@{digest[:6]}"
+    return settings
 
 
 def _leaves(value: Any, key: str, own_folder: str) -> Iterator[tuple[str, Any]]:

@@ -1,8 +1,10 @@
 """Reward functions that a program holds, as a file that a `python` grader's workers can load."""
 
+import functools
 import hashlib
 import io
 import pickle
+import pickletools
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -13,10 +15,12 @@ from typing import Any
 import cloudpickle
 
 from judgeloop_common.errors import InputError, summarize
+from judgeloop_common.redaction import evident_secrets
 from judgeloop_common.user_code.imports import code_hash
 from judgeloop_common.user_code.rewards import RewardSignature
 
 LIST_NAME = "rewards"
+_CACHED_FUNCTION = type(functools.cache(len))
 
 _LOADER = '''\
 """Loads the reward functions that judgeloop.train was given. Their digest is {digest}."""
@@ -47,23 +51,44 @@ def write_functions(functions: Sequence[Callable[..., Any]], folder: Path) -> tu
         signature = RewardSignature.of(function)
         signature.require_callable()
         try:
-            cloudpickle.dumps(function)
+            copied = _pickled(function)
         except Exception as error:  # pickling runs the code of whatever the function refers to
             raise InputError(
                 f"`{signature.name}` cannot be sent to the judge's processes: {summarize(error)}. "
                 "If it uses a client, a lock or an open file, make that inside the function."
             ) from None
+        texts = (value for _, value, _ in pickletools.genops(copied) if isinstance(value, str))
+        if any(any(evident_secrets(text)) for text in texts):
+            raise InputError(
+                f"`{signature.name}` refers to what looks like a key, which would be saved in the run's "
+                "inputs/ and mirrored. Read it from os.environ inside the function."
+            )
     described = io.BytesIO()
     _Describer(described).dump(list(functions))
     digest = hashlib.sha256(described.getvalue()).hexdigest()[:12]
     code, pickled = folder / f"reward-{digest}.py", folder / f"reward-{digest}.pickle"
     code.write_text(_LOADER.format(digest=digest, name=LIST_NAME), encoding="utf-8")
     import_path = [str(Path(entry).absolute()) for entry in sys.path]
-    pickled.write_bytes(pickle.dumps(import_path) + cloudpickle.dumps(list(functions)))
+    pickled.write_bytes(pickle.dumps(import_path) + _pickled(list(functions)))
     return code, pickled
 
 
-class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Copies a notebook's cached helpers too, which cloudpickle would only name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _CACHED_FUNCTION) and value.__module__ == "__main__":
+            return functools.cache, (value.__wrapped__,)
+        return super().reducer_override(value)
+
+
+def _pickled(value: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+class _Describer(_Pickler):
     """Writes what functions do and use, in bytes that are the same in a new interpreter.
 
     A real pickle is not: it has a notebook cell's temporary name, line numbers, sets in the order of their

@@ -20,7 +20,7 @@ from judgeloop_common.errors import InputError, cause_of
 from judgeloop_common.files import sync, write_atomically
 from judgeloop_store.data.image_cells import locate
 
-VERSION = 9
+VERSION = 10
 """Raise it when the schema changes, or when the same file would be read as other rows."""
 
 SCHEMA = pa.schema(

@@ -10,7 +10,8 @@ from judgeloop_store.data.messages import Message, from_sharegpt, read_messages,
 from judgeloop_store.data.prompts import Prompt, PromptBuilder
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_ANSWERS = ("completion", "response", "answer", "output")
+_ANSWERS = ("completion", "response", "output", "answer")
+"""Beside a worked solution, `answer` is often only its last line."""
 
 
 def is_learnt(message: Message) -> bool:
@@ -46,8 +47,13 @@ class ExampleBuilder(PromptBuilder):
             fields.pop("prompt", None)  # many chat data sets repeat their first question there
         cell, _ = self._take_prompt(fields, stated)
         messages = with_plain_calls(read_messages(from_sharegpt(cell) or cell))
-        answer = next((fields[name] for name in _ANSWERS if as_text(fields.get(name))), None)
+        names = ("completion",) if "completion" in fields else _ANSWERS
+        answer = next((fields[name] for name in names if as_text(fields.get(name))), None)
         is_answered = bool(messages) and messages[-1]["role"] == "assistant"
+        if "completion" in fields and answer is None and not is_answered:
+            raise InputError(
+                "it has no answer to learn: its `completion` is blank. See data.fields.completion."
+            )
         if is_answered and as_text(fields.get("completion")):
             raise InputError("its prompt ends with an answer, and `completion` is another. Keep only one.")
         if answer is not None and not is_answered:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from judgeloop_store.data.cells import as_object, as_text, plain, unpacked
+from judgeloop_store.data.cells import as_object, as_text, plain
 from judgeloop_store.data.columns import column_name
 from judgeloop_store.data.prompts import Prompt
 
@@ -32,7 +32,7 @@ def original_cells(record: Mapping[str, Any], prompt: Prompt) -> dict[str, Any]:
                 cells["reference_is_json"] = True
         elif (key in _TASK_COLUMNS or key in prompt.extra or cell is None) and _is_lost(name, cell, prompt):
             cells[name] = cell
-    if not isinstance(unpacked(record.get("prompt")), str):
+    if not prompt.is_text:
         is_lone = prompt.messages == [{"role": "user", "content": prompt.text}]
         cells["prompt"] = [] if is_lone else prompt.messages
     return cells

@@ -59,6 +59,8 @@ class Prompt:
 
     It is None if the row cannot be read that way. Its digest lets a run of that release resume.
     """
+    is_text: bool = False
+    """Whether the row's prompt was plain text, and not messages."""
 
     @property
     def text(self) -> str:
@@ -112,6 +114,7 @@ class PromptBuilder:
         if is_conversation and isinstance(turns := turns or unpacked(cell), str):
             raise InputError(f"its conversation must be a list of messages, not {turns[:40]!r}.")
         written, answer = without_answer(read_messages(turns or cell))
+        is_text = not turns and written == [{"role": "user", "content": cell}]
         written, images = with_images(written, self._take_images(fields, stated))
         task = (as_text(_take(fields, _TASK, stated)) or "").strip() or None
         reference = _take_reference(fields, stated)
@@ -128,7 +131,7 @@ class PromptBuilder:
         if "tools" in template_args:
             columns["tools"] = template_args.pop("tools")
         messages, tools = self._instructed(with_plain_calls(written), columns, task)
-        return Prompt(messages, task, reference, fields, images, template_args, tools, literal)
+        return Prompt(messages, task, reference, fields, images, template_args, tools, literal, is_text)
 
     def _take_prompt(self, fields: dict[str, Any], stated: set[str]) -> tuple[Any, bool]:
         """Take out the text or the messages, and say whether they were in a column for conversations."""

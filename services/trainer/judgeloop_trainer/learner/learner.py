@@ -158,6 +158,10 @@ class Learner:
         if len(row.completions[0].sampler_logprobs):
             measures["logprob_gap"] = (inputs.old_logprobs - inputs.sampler_logprobs).abs()
         sums = {name: values.detach().sum().item() for name, values in measures.items()}
+        if (
+            not torch.is_grad_enabled()
+        ):  # runs are ranked by a validation, so no bonus or penalty may enter it
+            sums["loss"] = -inputs.logprobs.sum().item()
         return loss, {"tokens": len(losses), **sums}
 
     def _loss_inputs(self, row: PackedRow) -> LossInputs:
