@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_common.model.experts import EXPERTS
