@@ -25,5 +25,6 @@ def provider():
 def impatient(monkeypatch):
     """Backoffs and the pause between half-open calls shrink to milliseconds."""
     monkeypatch.setattr("judgeloop_judge.backends.api._BACKOFF", tenacity.wait_fixed(0.005))
+    monkeypatch.setattr("judgeloop_judge.backends.api._NO_QUOTA_WAIT_SECONDS", 0.005)
     monkeypatch.setattr("judgeloop_judge.backends.rate_limiter._UNNAMED_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr("judgeloop_judge.backends.rate_limiter.HALF_OPEN_SECONDS", 0.02)

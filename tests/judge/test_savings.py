@@ -89,8 +89,18 @@ async def test_a_flex_call_that_would_be_late_goes_to_the_standard_tier_in_time(
         await score(ask, 100, ["C."])
         assert bill.calls["flex"] == 1, "flex is now known to be too slow"
         await asyncio.sleep(600)
-        await score(ask, 100, ["D."])
-        assert bill.calls["flex"] == 2, "but it may recover"
+        await score(ask, 100, group())
+        assert bill.calls["flex"] == 2, "but it may recover, which one call finds out"
+
+
+@in_simulated_time
+async def test_flex_leaves_room_for_a_call_that_cannot_wait():
+    provider, _ = billed()
+    async with judging(provider, backend=FLEX, max_concurrency=8) as ask:
+        patient = asyncio.create_task(score(ask, 1000, group()))
+        await asyncio.sleep(SECONDS + 1)
+        assert (await score(ask, 0, ["Now."]))[1] < SECONDS + 1
+        await patient
 
 
 @in_simulated_time

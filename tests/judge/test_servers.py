@@ -1,10 +1,12 @@
 """Each compatible server under default settings, as its profile in tests/support/profiles.py has it."""
 
+import asyncio
 import json
 from dataclasses import replace
 
 import pytest
 
+from judgeloop_common import clock
 from judgeloop_common.recipe.backends import OpenAIBackend
 from judgeloop_judge.backends import rate_limiter
 from tests.judge.harness import checklist_output, judging, result
@@ -132,6 +134,54 @@ async def test_no_quota_is_believed_at_once_only_from_openai_and_elsewhere_once_
         assert result(await ask()) == "permanent"
 
 
+@in_simulated_time
+async def test_a_throttle_of_a_minute_is_outlasted_and_one_much_later_is_another():
+    def throttled_until(end):
+        return lambda _: PROFILES["dashscope"].throttled if clock.now() < end else None
+
+    provider = server("dashscope", reply=throttled_until(55))
+    async with judging(provider) as ask:
+        assert set(map(result, await ask.group(list("abcdefgh")))) == {"scored"}
+        provider.reply = throttled_until(clock.now() + 100)
+        assert result(await ask("i")) == "unavailable"
+        await asyncio.sleep(200)
+        provider.reply = throttled_until(clock.now() + 10)
+        assert result(await ask("j")) == "scored"
+
+
+@in_simulated_time
+async def test_a_block_is_no_score_while_the_row_alone_gets_no_answer():
+    blocked, broken = PROFILES["azure"].blocked, error(500, "Oops")
+    async with judging(SimulatedProvider(reply=lambda r: blocked if "Vile" in r.text else broken)) as ask:
+        assert result(await ask("Vile.")) == "no_verdict"
+
+
+@in_simulated_time
+async def test_an_error_in_a_200_costs_nothing_and_may_refuse_the_schema():
+    refusal = error(200, "response_format json_schema is not supported", code=400)
+    provider = server("openrouter", reply=lambda r: refusal if format_of(r) == "json_schema" else None)
+    provider.script.extend([PROFILES["openrouter"].throttled] * 2)
+    async with judging(provider) as ask:
+        throttled, plain = await ask("One."), await ask("Two.")
+    assert result(throttled) == "scored" and throttled.usage.input_tokens == plain.usage.input_tokens
+
+
+@in_simulated_time
+async def test_an_output_that_fails_the_servers_own_check_does_not_cost_the_schema():
+    provider = SimulatedProvider()
+    provider.script.append(error(400, "Generated JSON does not match the expected schema"))
+    async with judging(provider) as ask:
+        assert result(await ask()) == "scored"
+    assert list(map(format_of, provider.requests)) == ["json_schema"] * 2
+
+
+async def test_a_reply_that_breaks_off_is_paid_for(provider, impatient):
+    provider.script.append(lambda request: replace(completion(request), manner="cut"))
+    async with judging(provider) as ask:
+        broken, whole = await ask("One."), await ask("Two.")
+    assert broken.usage.input_tokens == pytest.approx(2 * whole.usage.input_tokens, rel=0.02)
+
+
 GRADERS = {
     "scale": {"grader": "scale", "template": "Rate {{ response }}"},
     "coverage": {"grader": "coverage"},
@@ -224,8 +274,9 @@ async def test_a_verdict_on_a_prompt_that_ollama_cut_is_no_score(prompt):
         ("We wait by the wall. " * 5000, "no_verdict"),
         ("=" * 100_000, "scored"),
         (" " * 100_000 + "x", "scored"),
+        ("আমরা বন্দরের দেয়ালের পাশে অপেক্ষা করি। " * 250, "scored"),
     ],
-    ids=["words", "one sign", "spaces"],
+    ids=["words", "one sign", "spaces", "vowel signs"],
 )
 @in_simulated_time
 async def test_any_server_that_reads_fewer_tokens_than_there_are_words_has_cut_the_prompt(text, expected):

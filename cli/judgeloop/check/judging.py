@@ -28,6 +28,8 @@ from judgeloop_store.run.manifest import grader_hashes, refuse_changes
 if TYPE_CHECKING:
     from judgeloop_store.data import Dataset, Row
 
+_FLEX_TRIES = 3
+"""Flex refuses a call now and then, which must not double the forecast."""
 _LIKE_LENGTH_BYTES = 256
 """A row must be this much longer than the median to be worth a paid call, since responses vary by more."""
 
@@ -169,8 +171,11 @@ async def _try_task(
         lines.append(_outcome(verdict, seconds, f"a made-up answer to {what}"))
     offered = config if judge else with_flex_on_offer(config)
     if use.config and use.tried and use.usage and worth_trying(offered, use.config, use.tried, use.usage):
-        verdict, seconds = await send(offered, savings_request(name, use.config, use.tried.row))
-        use.savings = SavingsTrial.of(offered, use.config, verdict, seconds)
+        for _ in range(_FLEX_TRIES):
+            verdict, seconds = await send(offered, savings_request(name, use.config, use.tried.row))
+            use.savings = SavingsTrial.of(offered, use.config, verdict, seconds)
+            if "answered 429" not in use.savings.flex_refusal:
+                break
     return lines
 
 

@@ -108,9 +108,11 @@ class Rejected(Exception):
 class Failed(Exception):
     """There is no score, and `failure` tells the caller whether asking again can help."""
 
-    def __init__(self, failure: pb.Failure.ValueType, reason: str) -> None:
+    def __init__(self, failure: pb.Failure.ValueType, reason: str, *, was_answered: bool = False) -> None:
         super().__init__(reason)
         self.failure = failure
+        self.was_answered = was_answered
+        """The model took the prompt, and only its output was of no use."""
 
 
 async def gather_to_the_end(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -55,7 +55,7 @@ async def blame(
         reason = _NO_ROOM if str(alone) == "too_long" else _BLOCKED_ROW
         raise Failed(pb.FAILURE_NO_VERDICT, f"{reason} {alone.said}".strip()) from None
     except Failed as failure:
-        if failure.failure != pb.FAILURE_NO_VERDICT:  # a poor output still shows that the prompt passes
+        if not failure.was_answered:  # a poor output still shows that the prompt passes
             raise
     raise rejection
 

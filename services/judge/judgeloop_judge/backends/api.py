@@ -34,6 +34,9 @@ log = logging.getLogger(__name__)
 
 _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30) + tenacity.wait_random(0, 0.5)
 _LONG_HINT_PAUSE_SECONDS = 60
+_NO_QUOTA_WAIT_SECONDS = 15
+"""With the default retries, this outlasts a quota by the minute that names no wait."""
+_FLEX_SHARE_OF_PLACES = 7 / 8
 _FAILURES = {
     FaultKind.THROTTLED: pb.FAILURE_UNAVAILABLE,
     FaultKind.OUTAGE: pb.FAILURE_UNAVAILABLE,
@@ -178,7 +181,8 @@ class ApiBackend:
             if fault.kind is FaultKind.DENIED and not self._all_denied:
                 failure = pb.FAILURE_UNAVAILABLE  # another endpoint may yet recover
             tries = f" ({request.attempts} attempts)" if request.attempts > 1 else ""
-            raise Failed(failure, f"{fault}{tries}") from None
+            was_answered = fault.kind is FaultKind.MALFORMED
+            raise Failed(failure, f"{fault}{tries}", was_answered=was_answered) from None
 
     @property
     def _all_circuits_open(self) -> bool:
@@ -220,7 +224,10 @@ class ApiBackend:
             self._dispatcher.release(slot.endpoint)
             raise
         task, flex_seconds = request.call.task, 0.0
-        if not request.has_left_flex:
+        # Calls that are needed at once must find a place that flex does not hold for minutes.
+        places = _FLEX_SHARE_OF_PLACES * self._limits.max_concurrency * len(self._clients)
+        has_room = request.call.needed_at is None or self._slack.on_flex < places
+        if has_room and not request.has_left_flex:
             flex_seconds = self._slack.flex_seconds(task, request.needed_at, is_awaited=request.turn.is_first)
         first = self._launch(slot, reserved, request, flex_seconds)
         if flex_seconds or self._own_server or not self._limits.hedge:
@@ -256,6 +263,8 @@ class ApiBackend:
         # Not `finally`, which never runs in a task that is cancelled before it starts.
         task.add_done_callback(lambda _: self._dispatcher.release(index))
         task.add_done_callback(lambda _: request.call.costs.release(reserved))
+        if flex_seconds:
+            self._slack.watch_flex_call(task)
         return task
 
     async def _send(self, index: int, ticket: Ticket, request: _PendingRequest, flex_seconds: float) -> Any:
@@ -334,7 +343,7 @@ def _reclassified(fault: Fault, limiter: RateLimiter, route: Route, now: float) 
     if fault.kind is FaultKind.NO_QUOTA:
         if route.is_openai or limiter.lacks_quota(now):
             return Fault(FaultKind.DENIED, f"{fault} Its account has no credit left.")
-        return Fault(FaultKind.THROTTLED, str(fault), fault.retry_after)
+        return Fault(FaultKind.THROTTLED, str(fault), fault.retry_after or _NO_QUOTA_WAIT_SECONDS)
     if fault.kind is FaultKind.NO_CREDIT:
         return Fault(FaultKind.DENIED, str(fault))
     if fault.kind is FaultKind.DENIED and not limiter.denied(now):

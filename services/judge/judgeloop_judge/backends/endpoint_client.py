@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -33,11 +34,17 @@ from judgeloop_judge.backends.urls import Route
 from judgeloop_judge.backends.wire import request_body
 from judgeloop_judge.grading import Rejected
 
+log = logging.getLogger(__name__)
+
 _ONLY_TO_CONNECT = httpx2.Timeout(None, connect=10)
 """An attempt has a limit of its own on the whole."""
 _MAX_MESSAGE = 600
 _KEY_HEADER = re.compile(r'AzureApiManagementKey .*name="([\w-]+)"')
 """When API Management misses its key, it names the header in which it wants it."""
+
+
+class _BrokenOff(Fault):
+    """The connection broke in the middle of an answer, which the provider bills all the same."""
 
 
 class EndpointClient:
@@ -81,10 +88,12 @@ class EndpointClient:
                 try:
                     secret = await self._credential.secret()
                     reply = await self._post(prompt, call, secret, on_flex=bool(flex_seconds))
+                except _BrokenOff:
+                    raise
                 except (Fault, Rejected):
                     usage = pb.Usage(calls=1)
                     raise
-            tier = reply.get("service_tier") if isinstance(reply, dict) else None
+            tier = reply.get("service_tier")
             usage.output_tokens = len(str(reply)) // 4  # for a server that reports none
             reported = read_usage(reply)
             usage = reported or usage
@@ -155,18 +164,25 @@ class EndpointClient:
         while True:
             body = body_in(dialect)
             reply = await self._send(body, dialect.key_header, secret)
-            if reply.is_success:
-                # Only now, since an error may merely have quoted the prompt.
-                self._dialect = self._dialect.joined(dialect)
-                return _content(reply)
+            content = _content(reply)
+            # An error can come as a 200. It was paid for only if it has a usage.
+            is_answer = isinstance(content, dict) and (content.get("usage") or not content.get("error"))
+            if reply.is_success and is_answer:
+                self._remember(dialect)  # only now, since an error may merely have quoted the prompt
+                return content
             if header := self._wanted_key_header(reply, dialect):
                 dialect = replace(dialect, key_header=header)
                 continue
-            problem = classify(reply.status_code, _content(reply), reply.headers)
+            problem = classify(reply.status_code, content, reply.headers)
             simpler = dialect.simpler(str(problem), prompt.schema) if _is_refusal(problem) else []
             if (changed := next((each for each in simpler if body_in(each) != body), None)) is None:
                 raise problem
             dialect = changed
+
+    def _remember(self, dialect: Dialect) -> None:
+        if newly_refused := dialect.refused - self._dialect.refused:
+            log.info("%s does not take %s, so calls go without.", self.route.name, ", ".join(newly_refused))
+        self._dialect = self._dialect.joined(dialect)
 
     def _wanted_key_header(self, refusal: httpx2.Response, dialect: Dialect) -> str | None:
         wanted = _KEY_HEADER.match(refusal.headers.get("www-authenticate", ""))
@@ -177,11 +193,16 @@ class EndpointClient:
         """Post without the SDK's own methods, which would take a third of a call's processor time."""
         key = {key_header: f"Bearer {secret}" if key_header == "Authorization" else secret} if secret else {}
         content = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+        reply = None
         try:
-            return await self._http.post(
-                self.route.url, content=content, headers=self._headers | key, timeout=_ONLY_TO_CONNECT
-            )
+            async with self._http.stream(
+                "POST", self.route.url, content=content, headers=self._headers | key, timeout=_ONLY_TO_CONNECT
+            ) as reply:
+                await reply.aread()
+                return reply
         except (httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
+            if reply is not None and reply.is_success:
+                raise _BrokenOff(FaultKind.OUTAGE, f"broke off its reply: {summarize(error)}") from None
             raise Fault(FaultKind.OUTAGE, f"cannot be reached: {summarize(error)}") from None
 
 

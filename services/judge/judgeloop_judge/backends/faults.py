@@ -55,6 +55,7 @@ _NO_IMAGES = _any_of(
     "At most 0 image",
     "unknown variant `image_url`",
 )
+_BAD_OUTPUT = _any_of("json_validate_failed", "Generated JSON does not match")  # Groq checks afterwards
 _BAD_IMAGE_CODE = re.compile(r"(^|_)image(_|$)")
 _WAIT_IN_MESSAGE = re.compile(r"retry in (\d+(?:\.\d+)?)s")  # Gemini sends no Retry-After
 _INPUT = re.compile(r"input|prompt|messages")
@@ -176,6 +177,8 @@ def _as_text(message: Any) -> str:
 def _bad_request(status: int, error: _Error, said: str) -> Fault | Rejected:
     if error.message.startswith("Could not finish the message"):
         return Fault(FaultKind.MALFORMED, OUT_OF_ROOM)
+    if _BAD_OUTPUT.search(f"{error.code} {error.message}"):
+        return Fault(FaultKind.MALFORMED, said)
     if status == 413 or error.code == "string_above_max_length":
         return Rejected("too_long", said)
     overflow = error.parameter == "input_tokens" or _TOO_LONG.search(error.message)

@@ -13,6 +13,8 @@ DENIAL_SECONDS = 60.0
 """An endpoint that has answered before must deny calls for this long before that counts as final."""
 NO_QUOTA_SECONDS = 180.0
 """A throttle ends within a minute. An endpoint that says "no quota" for this long has an empty account."""
+_NO_QUOTA_GAP_SECONDS = 90.0
+"""A claim that comes so long after the last one is of another throttle."""
 _DENIALS_TO_BELIEVE = 3
 _REFUSALS_TO_CAP = 3
 _CAP_GROWTH = 0.25
@@ -74,6 +76,7 @@ class RateLimiter:
         self._has_answered = False
         self._denied_since = math.inf
         self._no_quota_since = math.inf
+        self._no_quota_last = -math.inf
 
     @property
     def circuit_open(self) -> bool:
@@ -147,7 +150,9 @@ class RateLimiter:
 
     def lacks_quota(self, now: float) -> bool:
         """Record a claim that there is no quota, and return whether it has lasted longer than a throttle."""
-        self._no_quota_since = min(self._no_quota_since, now)
+        has_gone_on = now < self._no_quota_last + _NO_QUOTA_GAP_SECONDS
+        self._no_quota_since = min(self._no_quota_since, now) if has_gone_on else now
+        self._no_quota_last = now
         return now >= self._no_quota_since + NO_QUOTA_SECONDS
 
     def denied(self, now: float) -> bool:

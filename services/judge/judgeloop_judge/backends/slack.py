@@ -1,7 +1,9 @@
 """Spends a caller's slack: how long a call may wait for a cached prefix, and for the flex tier."""
 
+import asyncio
 import logging
 import math
+from typing import Any
 
 from judgeloop_common import clock
 from judgeloop_judge.backends.base import CallContext
@@ -28,9 +30,20 @@ class SlackPolicy:
         self._standard = standard
         self._flex = Latencies(_FLEX_MEMORY_SECONDS)
         self._uses_flex = uses_flex
+        self._flex_calls: set[asyncio.Task[Any]] = set()
+        self._was_too_slow = False
         self._refused_in_a_row = 0
         self._resting_until = -math.inf
         self._warned_at = -math.inf
+
+    @property
+    def on_flex(self) -> int:
+        """The number of calls in flight to the flex tier."""
+        return len(self._flex_calls)
+
+    def watch_flex_call(self, call: asyncio.Task[Any]) -> None:
+        self._flex_calls.add(call)
+        call.add_done_callback(self._flex_calls.discard)
 
     def needed_at(self, call: CallContext) -> float:
         """Return when the verdict is needed. A caller that does not say can wait only if it chose flex."""
@@ -54,26 +67,30 @@ class SlackPolicy:
         """
         if not self._uses_flex or clock.now() < self._resting_until:
             return 0
+        if self._was_too_slow and self.on_flex and self._flex.percentile(task, 75) is None:
+            return 0  # one call at a time finds out whether it has recovered
         spare = self.spare_seconds(task, needed_at) / (2 if is_awaited else 1)
         usual = self._flex.percentile(task, 75) or _FLEX_SLOWDOWN * (self._standard.percentile(task, 50) or 0)
         return min(spare, _LONGEST_FLEX_SECONDS) if spare > usual else 0
 
     def flex_answered(self, task: str, seconds: float) -> None:
-        self._refused_in_a_row = 0
+        self._refused_in_a_row, self._was_too_slow = 0, False
         self._flex.record(task, seconds)
 
     def flex_failed(self, task: str, seconds: float, fault: Fault) -> None:
         """Record a flex call that was refused, or given up after these seconds."""
         if fault.kind is FaultKind.LOST:
             self._flex.record(task, _MARGIN * seconds)  # it would have taken longer still
-            return
+            self._was_too_slow = True
         self._refused_in_a_row += 1
         if self._refused_in_a_row < _REFUSALS_TO_REST:
             return
         self._resting_until = clock.now() + _REST_SECONDS
         if clock.now() > self._warned_at + _WARNING_SECONDS:
             self._warned_at = clock.now()
-            log.warning("The flex tier takes no calls, so they go to the standard tier for now: %s", fault)
+            log.warning(
+                "The flex tier serves no call in time, so they go to the standard tier for now: %s", fault
+            )
 
     def _standard_seconds(self, task: str) -> float | None:
         if (timed := self._standard.percentile(task, 90)) is not None:

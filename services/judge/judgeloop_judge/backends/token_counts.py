@@ -14,10 +14,10 @@ _MOST_TOKENS_PER_IMAGE = 16_384
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _SHORTEST_CONTEXT = 500
 """A count of input tokens below this is a server's placeholder, and no sign of a cut."""
-_AT_LEAST_A_TOKEN = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{1,4}|[^\W_]+")
-"""A word, or four characters of Chinese, Japanese or Korean."""
+_AT_LEAST_A_TOKEN = re.compile(r"[\u3040-\u9fff]{1,4}|[^\s\u3040-\u9fff]+")
+"""A word between spaces, or four characters of Chinese or Japanese."""
 _MERGED_WORDS = 0.85
-"""A few tokens hold two of those words, as "don't" does."""
+"""A few tokens hold two of those words, as a run of lines with one sign each can."""
 _OLLAMA_CUTS = {2**power + kept for power in range(11, 21) for kept in (0, 2)}
 """Ollama cuts a prompt to its context, or to half of it and two tokens."""
 
