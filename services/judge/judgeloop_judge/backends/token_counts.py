@@ -14,7 +14,7 @@ _MOST_TOKENS_PER_IMAGE = 16_384
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _SHORTEST_CONTEXT = 500
 """A count of input tokens below this is a server's placeholder, and no sign of a cut."""
-_AT_LEAST_A_TOKEN = re.compile(r"[\u3040-\u9fff]{1,4}|[^\s\u3040-\u9fff]+")
+_AT_LEAST_A_TOKEN = re.compile(r"[\u3040-\u9fff]{1,4}|[^\s\u3000-\u9fff\uff00-\uffef]+")
 """A word between spaces, or four characters of Chinese or Japanese."""
 _MERGED_WORDS = 0.85
 """A few tokens hold two of those words, as a run of lines with one sign each can."""
