@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from judgeloop_common.errors import InputError, summarize
 from judgeloop_store.dotted_keys import value_at
-from judgeloop_store.run import documents, layout
+from judgeloop_store.run import documents, layout, totals
 from judgeloop_store.run.jsonl import Record
 from judgeloop_store.run.lock import is_held
 
@@ -59,6 +59,13 @@ class RunReader:
             rewards = {int(line["step"]): float(line["reward_mean"]) for line in scored}
         first = self.fork_step + 1 if split == "train" else self.fork_step
         return {step: rewards[step] for step in sorted(rewards) if step >= first}
+
+    def scored_validations(self) -> dict[int, Record]:
+        """Return the run's own validations that can be ranked, by step."""
+        lines = [
+            line for line in self._lines(layout.VALIDATION, "reward_mean") if line["step"] >= self.fork_step
+        ]
+        return {line["step"]: line for line in lines if totals.validation_score(line) is not None}
 
     @cached_property
     def alarms(self) -> list[Record]:

@@ -137,8 +137,7 @@ def pick_checkpoint(run_dir: Path, which: str) -> Path:
 
 def _best_saved_step(run: RunReader, saved: Set[int]) -> int:
     """Take the run's own choice, unless the run is still going or was killed before it wrote its summary."""
-    lines = [line for line in run.validations if line["step"] >= run.fork_step]
-    scored = {line["step"]: line for line in lines if totals.validation_score(line) is not None}
+    scored = run.scored_validations()
     candidates = saved & scored.keys()
     with suppress(InputError, ValueError, KeyError, TypeError):
         chosen, is_current = run.summary["best_step"], run.summary["step"] >= max(scored)
