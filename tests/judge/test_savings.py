@@ -78,6 +78,18 @@ async def test_a_refusal_by_flex_costs_no_retry_and_holds_back_no_call():
 
 
 @in_simulated_time
+async def test_a_bursts_refusals_which_all_come_before_its_answers_do_not_close_flex():
+    provider, bill = billed(flex_refusals=0.25)
+    async with judging(provider, backend=FLEX) as ask:
+        burst = asyncio.create_task(score(ask, 100, group(80)))
+        await asyncio.sleep(1)
+        assert bill.calls["refused"] > 10
+        bill.flex_refusals = 0
+        assert (await score(ask, 100, ["Later."]))[0].flex_calls == 1
+        await burst
+
+
+@in_simulated_time
 async def test_a_flex_call_that_would_be_late_goes_to_the_standard_tier_in_time(monkeypatch):
     provider, bill = billed()
     monkeypatch.setattr("tests.support.billing.FLEX_SLOWDOWN", 50)

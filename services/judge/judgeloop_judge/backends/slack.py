@@ -18,7 +18,7 @@ _FLEX_SLOWDOWN = 3
 _LONGEST_FLEX_SECONDS = 900
 _FLEX_MEMORY_SECONDS = 600
 """A flex tier that was too slow gets no calls, so only forgetting lets us find that it has recovered."""
-_REFUSALS_TO_REST = 10
+_FAILURES_TO_REST = 10
 _REST_SECONDS = 30
 _WARNING_SECONDS = 600
 
@@ -32,7 +32,7 @@ class SlackPolicy:
         self._uses_flex = uses_flex
         self._flex_calls: set[asyncio.Task[Any]] = set()
         self._was_too_slow = False
-        self._refused_in_a_row = 0
+        self._failed_in_a_row = 0
         self._resting_until = -math.inf
         self._warned_at = -math.inf
 
@@ -70,11 +70,11 @@ class SlackPolicy:
         if self._was_too_slow and self.on_flex and self._flex.percentile(task, 75) is None:
             return 0  # one call at a time finds out whether it has recovered
         spare = self.spare_seconds(task, needed_at) / (2 if is_awaited else 1)
-        usual = self._flex.percentile(task, 75) or _FLEX_SLOWDOWN * (self._standard.percentile(task, 50) or 0)
+        usual = self._flex.percentile(task, 75) or _FLEX_SLOWDOWN * (self._standard.percentile(task, 75) or 0)
         return min(spare, _LONGEST_FLEX_SECONDS) if spare > usual else 0
 
     def flex_answered(self, task: str, seconds: float) -> None:
-        self._refused_in_a_row, self._was_too_slow = 0, False
+        self._failed_in_a_row, self._was_too_slow = 0, False
         self._flex.record(task, seconds)
 
     def flex_failed(self, task: str, seconds: float, fault: Fault) -> None:
@@ -82,10 +82,13 @@ class SlackPolicy:
         if fault.kind is FaultKind.LOST:
             self._flex.record(task, _MARGIN * seconds)  # it would have taken longer still
             self._was_too_slow = True
-        self._refused_in_a_row += 1
-        if self._refused_in_a_row < _REFUSALS_TO_REST:
+        self._failed_in_a_row += 1
+        # Refusals come back long before answers, so the calls still in flight count as taken.
+        if self._failed_in_a_row < max(_FAILURES_TO_REST, self.on_flex):
             return
-        self._resting_until = clock.now() + _REST_SECONDS
+        self._failed_in_a_row = 0
+        if fault.kind is not FaultKind.LOST:  # a slow tier still suits calls with more slack
+            self._resting_until = clock.now() + _REST_SECONDS
         if clock.now() > self._warned_at + _WARNING_SECONDS:
             self._warned_at = clock.now()
             log.warning(
