@@ -10,6 +10,7 @@ from judgeloop_common.recipe.backends import VllmBackend
 from judgeloop_common.recipe.judge import JudgeConfig
 from judgeloop_judge.backends.vllm import launch_settings
 from tests.judge.harness import RUBRIC
+from tests.support.models import save_tiny_model
 from tests.support.services import VLLM_CPU, serving, wait_for
 from tests.support.strangers import assert_vllm_is_private
 
@@ -28,7 +29,7 @@ def test_gpu_share(monkeypatch):
 
 
 @pytest.mark.vllm
-def test_random_model_gives_complete_verdicts_under_the_schema(tiny_model, tmp_path):
+def test_random_model_gives_complete_verdicts_under_the_schema(tmp_path):
     """Its weights are noise, so only constrained decoding can make it write a verdict."""
     terse = RUBRIC | {"reasons": False, "partial_credit": True}
     tasks = {
@@ -37,7 +38,9 @@ def test_random_model_gives_complete_verdicts_under_the_schema(tiny_model, tmp_p
         "cramped": terse | {"max_output_tokens": 16},
         "greedy": terse | {"max_output_tokens": 2000},
     }
-    backend = {"kind": "vllm", "model": str(tiny_model), "vllm": VLLM_CPU}
+    context = 1536  # a character is a token, and the prompt has about a thousand
+    model = save_tiny_model(tmp_path / "model", max_position_embeddings=context)
+    backend = {"kind": "vllm", "model": str(model), "vllm": VLLM_CPU | {"max_model_len": context}}
     (tmp_path / "recipe.yaml").write_text(
         json.dumps({"judge": {"backend": backend, "tasks": tasks, "max_output_tokens": 200}})
     )
