@@ -12,6 +12,9 @@ from judgeloop_common.redaction import mask, mask_known
 
 LEVEL_VARIABLE = "JUDGELOOP_LOG_LEVEL"
 
+_CONNECTION_LOGGERS = ("judgeloop_client.replicas", "judgeloop_judge.backends.api")
+"""They note each connection made. That belongs in a service's log, and would clutter a command's output."""
+
 _trace = logging.getLogger("judgeloop.trace")
 
 
@@ -29,6 +32,8 @@ def configure_logs(service: str | None = None) -> None:
     level = logging.getLevelNamesMapping().get(os.environ.get(LEVEL_VARIABLE, "").upper(), logging.INFO)
     for package in PACKAGES:
         logging.getLogger(package).setLevel(level)
+    for name in _CONNECTION_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING if level == logging.INFO and not service else level)
 
 
 def trace(sample: str, event: str, **fields: object) -> None:

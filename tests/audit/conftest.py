@@ -66,6 +66,11 @@ def _recipe(provider):
 
     scale = {"grader": "scale", "levels": 11, "template": "{{ prompt }}\n{{ response }}"}
     criteria = ["It has fact4.", "It has fact0.", {"text": "It has fact9.", "weight": -1}]
+    rules = {
+        "says_no": {"grader": "regex", "pattern": "no+", "min_matches": 4},
+        "long": {"grader": "length", "max_tokens": 2},
+        "repeats": {"grader": "repetition", "ngram": 2},
+    }
     tasks = {
         "alone": scale,
         "together": {"grader": "listwise"},
@@ -73,6 +78,7 @@ def _recipe(provider):
         "watched@second": scale | {"backend": backend("large", 10)},
         "checklist": {"grader": "weighted", "parts": {"rubric": {"grader": "rubric", "criteria": criteria}}},
         "rule": {"grader": "regex", "pattern": "fact4"},
+        "rules": {"grader": "weighted", "parts": rules},
     }
     return {"judge": {"backend": backend("small", 1), "tasks": tasks, "hedge": False, "max_retries": 0}}
 

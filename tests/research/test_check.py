@@ -106,6 +106,7 @@ def test_the_report_has_what_the_run_will_take(cli, recipe, provider):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
+        ([*PYTHON_AS_VLLM, "model.device=cpu"], "a guess for one CPU core"),
         (["model.device=cpu", "model.quantization=nf4"], "staleness 0: under 0.0001"),
         ([*PYTHON_AS_VLLM, "model.quantization=nf4", "train.max_probe_gap=1"], "about 0.5 with 4 bits"),
         (["model.tuning=full", "train.ranks_per_node=4"], "full tuning trains 0.14 M.*each of 4 ranks"),

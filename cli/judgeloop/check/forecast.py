@@ -190,7 +190,8 @@ def _step_seconds(plan: RunPlan, parameters: float) -> tuple[float, str]:
     if measured := [seconds for line in plan.history if (seconds := line.get("compute_seconds"))]:
         return median(measured), "measured"
     config, rollout = plan.recipe.train, plan.recipe.rollout
-    hardware = "one H100" if rollout.engine == "vllm" or visible_gpus() else "one CPU core"
+    meant_for_gpu = plan.recipe.model.device != "cpu" and (rollout.engine == "vllm" or visible_gpus())
+    hardware = "one H100" if meant_for_gpu else "one CPU core"
     group = float(plan.train.prompt_lengths.mean()) + config.group_size * rollout.max_new_tokens / 2
     seconds = parameters * config.prompts_per_step * group / _LEARNER_SPEED[hardware]
     return max(seconds, 0.1), f"a guess for {hardware}"

@@ -1,5 +1,6 @@
 """Computes the probability that a local model answers "yes" rather than "no". It needs torch."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from judgeloop_common.model.pretrained import load_causal_lm, pick_device, pick_
 from judgeloop_common.recipe.backends import EmbeddedBackend
 
 _SLOT = "\x00"
+
+# transformers loads flan-t5's separate output layer rightly, and then asks the user to edit its config.
+logging.getLogger("transformers.modeling_utils").addFilter(
+    lambda record: "so we will NOT tie them" not in record.getMessage()
+)
 
 
 class YesNoModel:

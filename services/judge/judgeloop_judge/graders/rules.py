@@ -64,7 +64,9 @@ class RegexGrader(_RuleGrader):
             found = await asyncio.to_thread(self._count, select(inputs.response.text, self._config.read))
         except TimeoutError:
             raise Rejected("timeout") from None
-        return Grade(float(found == self._config.min_matches))
+        needed = self._config.min_matches
+        arithmetic = f"{found} of {needed} needed matches of `{self._config.pattern}`"
+        return Grade(float(found == needed), arithmetic=arithmetic)
 
     def _count(self, text: str) -> int:
         matches = self._pattern.finditer(text, concurrent=True, timeout=_REGEX_SECONDS)
@@ -84,7 +86,8 @@ class LengthGrader(_RuleGrader):
             # The count is of the whole response, and the part that is read gets its share of it.
             whole = likely_tokens(response.text)
             tokens = response.tokens if tokens == whole else response.tokens * tokens / whole
-        return Grade(min(1.0, excess(tokens, config.max_tokens, config.ramp_tokens)))
+        score = min(1.0, excess(tokens, config.max_tokens, config.ramp_tokens))
+        return Grade(score, arithmetic=f"{tokens:.0f} tokens, and {config.max_tokens} are free")
 
 
 class RepetitionGrader(_RuleGrader):
@@ -94,4 +97,6 @@ class RepetitionGrader(_RuleGrader):
         self._config = config
 
     async def grade(self, inputs: GraderInput) -> Grade:
-        return Grade(repeated_share(select(inputs.response.text, self._config.read), self._config.ngram))
+        ngram = self._config.ngram
+        share = repeated_share(select(inputs.response.text, self._config.read), ngram)
+        return Grade(share, arithmetic=f"{share:.0%} of its runs of {ngram} words repeat an earlier one")
