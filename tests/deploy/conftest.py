@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests.deploy.cluster import Cluster
 from tests.deploy.compose import Compose
 from tests.deploy.engine import docker_engine
 from tests.deploy.namespace import ROOT
@@ -11,6 +12,12 @@ from tests.deploy.namespace import ROOT
 def engine():
     with docker_engine() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def controller():
+    with Cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture

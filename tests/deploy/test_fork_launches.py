@@ -11,7 +11,6 @@ from judgeloop.check.checks import check_recipe
 from judgeloop.launch.bundle import LaunchBundle
 from judgeloop.launch.hf_jobs import launcher as hf_jobs
 from judgeloop.launch.kubernetes import launcher as kubernetes
-from judgeloop.launch.slurm import launcher as slurm
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe, load_recipe
 from judgeloop_store.mirror.mirror import Mirror
@@ -113,12 +112,11 @@ def test_only_the_trainers_pod_mounts_the_parents_claim(path, capsys):
 
 
 @pytest.mark.deploy
-def test_slurm_jobs_read_the_parent_where_it_is(path, tmp_path, capfd, monkeypatch):
-    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
-    slurm.launch(path, load_recipe(Recipe, path), dry_run=True)
-    output = capfd.readouterr().out
+def test_slurm_jobs_read_the_parent_where_it_is(path, tmp_path, controller):
+    launch = ("launch", "slurm", path, f"slurm.scratch={tmp_path / 'scratch'}", "--dry-run")
+    output = controller.judgeloop(*launch).stdout
     assert f"step 3 of {path.with_name('run')}, rebuilt" in output
     assert f"fork:\n  run: {path.with_name('run')}\n  step: 3" in output
-    with pytest.raises(InputError, match="Nothing was submitted"):
-        slurm.launch(path, load_recipe(Recipe, path, ["fork.step=4"]), dry_run=True)
-    assert "fork.step is 4, but the last step" in capfd.readouterr().err
+    refused = controller.judgeloop(*launch, "fork.step=4", check=False)
+    assert refused.returncode == InputError.exit_code and "Nothing was submitted" in refused.stderr
+    assert "fork.step is 4, but the last step" in refused.stderr

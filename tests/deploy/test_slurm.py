@@ -13,7 +13,6 @@ import yaml
 from judgeloop.launch.slurm.jobs import plan_jobs
 from judgeloop_common.errors import InputError
 from judgeloop_common.recipe import Recipe, load_recipe
-from tests.deploy.cluster import Cluster
 from tests.deploy.hub import Hub
 from tests.support.runs import VOWELS, read_json, read_lines, write_recipe
 from tests.support.services import VLLM_CPU, wait_for
@@ -36,12 +35,6 @@ until [[ $1 == *.sif ]]; do shift; done
 exec "${@:2}"
 """
 VOWEL_SHARE = "def share(text):\n    return sum(map(text.count, 'aeiou')) / (len(text) + 1)\n"
-
-
-@pytest.fixture(scope="module")
-def controller():
-    with Cluster() as cluster:
-        yield cluster
 
 
 @pytest.fixture
