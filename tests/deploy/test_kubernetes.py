@@ -123,7 +123,8 @@ def test_a_judge_with_two_kinds_of_local_model_is_refused(tmp_path):
 def test_the_manifests_and_every_bundled_recipe_are_accepted(space):
     strictly = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
     space.kubectl(*strictly, "--kustomize", ROOT / "deploy/kubernetes")
-    settings = ["kubernetes.service_monitor=true", f"kubernetes.claims.adapter={ROOT}/data/molforge"]
+    earlier_stages = {"adapter": f"{ROOT}/data/molforge", "sft": f"{ROOT}/recipes/abforge/runs"}
+    settings = ["kubernetes.service_monitor=true", f"kubernetes.claims={json.dumps(earlier_stages)}"]
     for recipe in [ROOT / "cli/judgeloop/demo/recipe.yaml", *ROOT.glob("recipes/**/*.yaml")]:
         printed = space.launch(recipe, "--dry-run", *settings, **AZURE).stdout
         assert "kind: Job" in printed and "the-azure-key" not in printed
