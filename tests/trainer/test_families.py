@@ -8,11 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 
+from judgeloop.check import memory
 from judgeloop_common.errors import InputError
+from judgeloop_common.model.activations import Activations
 from judgeloop_common.model.pretrained import WINDOWED_ARCHITECTURES
 from judgeloop_common.model.recurrence import RECURRENT_ARCHITECTURES
 from tests.scale.test_quantized_and_experts import gap, sample
-from tests.support.estimates import checked_shape
+from tests.support.estimates import checked_shape, estimated_memory
 from tests.support.models import save_tiny_model, tiny_config
 from tests.support.reference import (
     groups_and_their_turns,
@@ -21,7 +23,7 @@ from tests.support.reference import (
 )
 from tests.trainer.test_learner import gradients, make_learner, reference_for
 
-QUICK = ["gemma3", "mistral", "qwen3_5_text", "lfm2", "gpt_oss"]
+QUICK = ["gemma3", "gemma4_text", "mistral", "qwen3_5_text", "lfm2", "gpt_oss"]
 SHARING = sorted({*QUICK, *WINDOWED_ARCHITECTURES, *RECURRENT_ARCHITECTURES, "mistral3"})
 NOT_SHARING = ["nemotron_h", "llama4_text", "llama4"]
 WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
@@ -91,10 +93,23 @@ def test_the_table_of_families_says_what_check_finds(architecture, engines, shar
                 accepted.append(engine)
         return {0: "No", 1: "Embedded", 2: "Both"}[len(accepted)]
 
-    _, shape, report = checked_shape(tmp_path, model)
+    recipe, shape, report = checked_shape(tmp_path, model)
+    assert memory.estimate(recipe, shape, 64).learner_gpu > 2 * shape.parameters
     assert accepting() == engines
     assert ("No" if "cannot share" in " ".join(report.warnings) else "Yes") == shares
     assert (accepting("model.lora.target_modules=[experts]") if shape.experts else "") == experts
+
+
+def test_layers_of_different_sizes_are_each_estimated_at_their_own(tmp_path):
+    def estimates(name, **sizes):
+        model = config_only(tmp_path / name, "gemma4_text", **sizes)
+        activations = Activations.of(tiny_config("gemma4_text", **sizes), 4, full=False, ranks=1)
+        return estimated_memory(tmp_path / name, model, 64, 32, 8).rollout_cache, activations.inside_layer
+
+    small, large = (estimates(str(size), head_dim=size, global_head_dim=size) for size in (32, 128))
+    mixed = estimates("mixed", head_dim=32, global_head_dim=128)  # in two layers of four
+    for least, between, most in zip(small, mixed, large, strict=True):
+        assert least < between == (least + most) / 2
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from judgeloop.check.report import size
@@ -12,6 +13,7 @@ from judgeloop_common.model.activations import (
     logit_bytes,
     working_weight_bytes,
 )
+from judgeloop_common.model.config import layer_configs, size_in
 from judgeloop_common.recipe import Recipe
 
 _GIB = 2**30
@@ -37,7 +39,7 @@ class ModelShape:
     in_4_bits: int
 
     def get(self, key: str, default: int = 1) -> int:
-        return getattr(self.config, key, None) or default
+        return size_in(self.config, key, default)
 
     @property
     def active(self) -> float:
@@ -173,9 +175,15 @@ def _micro_batch_tokens(recipe: Recipe, prompt: int, answer: int) -> int:
 
 def _kv_cache(recipe: Recipe, shape: ModelShape, prompt: int, answer: int) -> int:
     """Count the values in a full batch's KV cache, with one copy of each group's prompt."""
-    batch, heads = recipe.rollout.batch_size, shape.get("num_attention_heads")
+    batch = recipe.rollout.batch_size
     tokens = math.ceil(batch / recipe.train.group_size) * prompt + batch * answer
-    key = shape.get("num_key_value_heads", heads) * shape.get("head_dim", shape.get("hidden_size") // heads)
     kinds = getattr(shape.config, "layer_types", None) or ()
-    without_keys = sum(kind in ("conv", "linear_attention") for kind in kinds)
-    return tokens * (shape.get("num_hidden_layers") - without_keys) * 2 * key
+    layers = zip_longest(layer_configs(shape.config), kinds)
+    with_keys = [layer for layer, kind in layers if layer and kind not in ("conv", "linear_attention")]
+    return tokens * 2 * sum(map(_key_width, with_keys))
+
+
+def _key_width(layer: Any) -> int:
+    heads = size_in(layer, "num_attention_heads", 1)
+    head_size = size_in(layer, "head_dim", size_in(layer, "hidden_size", 1) // heads)
+    return size_in(layer, "num_key_value_heads", heads) * head_size

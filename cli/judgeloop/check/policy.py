@@ -17,7 +17,7 @@ from judgeloop.check.report import Report
 from judgeloop_client.replicas import ReplicaSet
 from judgeloop_client.rollout_rpc import RolloutRpc
 from judgeloop_common.errors import InputError, StillStartingError
-from judgeloop_common.model.config import loading
+from judgeloop_common.model.config import layer_configs, loading, size_in
 from judgeloop_common.model.experts import adapter_shapes, fused_experts, targeted_experts
 from judgeloop_common.model.peft_files import require_plain_lora
 from judgeloop_common.model.pretrained import (
@@ -121,9 +121,12 @@ def _require_servable(recipe: Recipe, config: Any, rank: int | None) -> None:
         raise InputError(
             f"The adapter has rank {rank}, and vLLM will serve {limit} at most (--max-lora-rank)."
         )
-    heads, parts = getattr(config, "num_attention_heads", 0), recipe.rollout.vllm.tensor_parts
-    if heads % parts:
-        raise InputError(f"rollout.vllm.tensor_parallel: {parts} does not divide the model's {heads} heads.")
+    parts = recipe.rollout.vllm.tensor_parts
+    for layer in layer_configs(config):
+        if (heads := size_in(layer, "num_attention_heads")) % parts:
+            raise InputError(
+                f"rollout.vllm.tensor_parallel: {parts} does not divide the model's {heads} heads."
+            )
     if recipe.model.tuning == "full" and recipe.rollout.vllm.flag("quantization"):
         raise InputError(
             "vLLM would have to quantise each new version of the weights. Remove --quantization."

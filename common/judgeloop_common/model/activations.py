@@ -5,7 +5,11 @@ The learner sizes its passes by this, and `check` reports it. A test holds it to
 
 import importlib.util
 from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 from typing import Any, Self
+
+from judgeloop_common.model.config import layer_configs, size_in
 
 LOGITS_PER_CHUNK = {"cuda": 2**27, "other": 2**23}
 """How many logits exist at once, by the type of device."""
@@ -28,34 +32,37 @@ class Activations:
     @classmethod
     def of(cls, config: Any, dtype_bytes: int, *, full: bool, ranks: int) -> Self:
         """Estimate them from a text decoder's config, for a model that computes in `dtype_bytes`."""
-
-        def get(key: str, default: int = 0) -> int:
-            value = getattr(config, key, None) or default
-            return max(value) if isinstance(value, list) else int(value)  # some give one for each layer
-
-        hidden, heads = get("hidden_size", 1), get("num_attention_heads", 1)
-        head_size = get("head_dim", hidden // heads)
-        norms = 6 * hidden
-        attention = head_size * (4 * heads + 7 * get("num_key_value_heads", heads))
-        feed_forward = 4 * get("intermediate_size", 4 * hidden)
-        if used := get("num_experts_per_tok"):
-            feed_forward = used * (3 * get("moe_intermediate_size", feed_forward // 4) + 2 * hidden)
-            feed_forward += 4 * get("shared_expert_intermediate_size")
-        inside, between = dtype_bytes * (norms + attention + feed_forward), dtype_bytes * hidden
+        layers = layer_configs(config)
+        inside = round(dtype_bytes * fmean(map(_values_inside, layers)))
+        between = dtype_bytes * size_in(config, "hidden_size", 1)
         if "linear_attention" in (getattr(config, "layer_types", None) or ()):
             per_value = 20 if importlib.util.find_spec("fla") else 90  # transformers' own code keeps far more
-            inside += per_value * get("linear_num_value_heads") * get("linear_value_head_dim")
+            values = size_in(config, "linear_num_value_heads") * size_in(config, "linear_value_head_dim")
+            inside += per_value * values
         if full and ranks == 1 and dtype_bytes == 2:  # what lies between the products stays in float32
             inside, between = round(1.35 * inside), 2 * between
         elif full:  # the norms' own weights need their inputs too
             inside = round(1.15 * inside)
-        return cls(get("num_hidden_layers", 1), inside, between)
+        return cls(len(layers), inside, between)
 
     def per_token(self, checkpointing: bool) -> int:
         """Return a token's bytes. With `checkpointing`, only one layer's inside and gradients exist."""
         if checkpointing:
             return self.layers * self.between_layers + 3 * self.inside_layer // 2
         return self.layers * self.inside_layer
+
+
+def _values_inside(layer: Any) -> int:
+    """Count the values that a layer with this config keeps for each token."""
+    get = partial(size_in, layer)
+    hidden, heads = get("hidden_size", 1), get("num_attention_heads", 1)
+    norms = 6 * hidden
+    attention = get("head_dim", hidden // heads) * (4 * heads + 7 * get("num_key_value_heads", heads))
+    feed_forward = 4 * get("intermediate_size", 4 * hidden)
+    if used := get("num_experts_per_tok"):
+        feed_forward = used * (3 * get("moe_intermediate_size", feed_forward // 4) + 2 * hidden)
+        feed_forward += 4 * get("shared_expert_intermediate_size")
+    return norms + attention + feed_forward
 
 
 def working_weight_bytes(config: Any, parameters: int, dtype_bytes: int, *, full: bool, ranks: int) -> float:

@@ -35,6 +35,22 @@ def loading(name: str) -> Iterator[None]:
         ) from None
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Return a config for each layer of a text decoder.
+
+    Where layers differ, as in the size of Gemma 4's heads, transformers refuses to give one value for all.
+    """
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * (getattr(config, "num_hidden_layers", None) or 1)
+
+
+def size_in(config: Any, key: str, default: int = 0) -> int:
+    """Return a size from a text decoder's config, or the largest if each layer has its own."""
+    sizes = [getattr(layer, key, None) or default for layer in layer_configs(config)]
+    return max(max(size) if isinstance(size, list) else int(size) for size in sizes)
+
+
 def context_length(config: Any) -> int:
     """Return the most tokens that the model takes. A model without positions has no limit of its own."""
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31 - 1)

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import Mxfp4Config
 
 from judgeloop_common.errors import InputError, require_extra, summarize
-from judgeloop_common.model.config import VISION_PROCESSORS, loading
+from judgeloop_common.model.config import VISION_PROCESSORS, loading, size_in
 from judgeloop_common.model.cpu_linear import speed_up_on_cpu
 from judgeloop_common.model.experts import EXPERTS
 from judgeloop_common.model.recurrence import RECURRENT_ARCHITECTURES
@@ -167,7 +167,7 @@ def why_prompts_cannot_be_shared(model: Any) -> str | None:
         return "its attention is not causal"
     if tells_of_windows or is_recurrent:
         return None
-    if getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None):
+    if size_in(config, "sliding_window") or size_in(config, "attention_chunk_size"):
         return "its attention has a window"
     if getattr(config, "attn_logit_softcapping", None) or getattr(config, "alibi", None):
         return "it alters its attention scores"
