@@ -144,13 +144,14 @@ def test_a_script_trains_on_whole_groups_and_hears_of_a_missing_column(tiny_mode
         "rollout": {"max_new_tokens": 8},
         "train": {"steps": 2, "prompts_per_step": 2, "group_size": 4, "max_staleness": 0},
     }
+    earlier = set(psutil.Process().children(recursive=True))  # other tests' shared services
     with pytest.raises(InputError, match="needs `letter`, which the row lacks"):
         judgeloop.train(data=[{"prompt": "Hi"}, {"prompt": "Ho"}], **settings)
     run = judgeloop.train(data=ROWS, val=ROWS[:2], **settings)
     assert (run.summary["status"], run.weights) == ("finished", tmp_path / "run/adapter")
     assert [step["components"] for step in run.metrics] == [{"batch": 4, "version": n} for n in (0, 1)]
     assert len(run.validation) == 2 and "step 2/2" in capsys.readouterr().out
-    assert not psutil.Process().children(recursive=True)
+    assert set(psutil.Process().children(recursive=True)) <= earlier
 
 
 @pytest.mark.slow
