@@ -123,8 +123,12 @@ def test_it_keeps_to_its_budget_and_to_what_it_has_shown(tune, page_labels, prov
 
 @pytest.mark.parametrize("cause", ["No such key", "interrupted"])
 def test_trouble_during_a_rewrite_ends_it_and_is_not_taken_for_no_gain(
-    tune, page_labels, provider, caplog, cause
+    tune, page_labels, provider, caplog, cause, request
 ):
+    # A shell starts a background job with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def fails_to_rewrite(request):
         if "analysis" not in request.schema["properties"]:
             return gamed.simulated_model(request)
