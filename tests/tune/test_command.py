@@ -103,6 +103,26 @@ def test_a_single_weight_is_changed_where_the_whole_fit_fails_a_probe(tune):
     assert list(changes) == ["shouts"] and changes["shouts"]["weight"] < 0
 
 
+def test_a_penalty_is_shortened_until_no_probe_objects(tune, monkeypatch):
+    """The labels care for nothing but shouting, so the fit is all penalty."""
+    tried = []
+
+    async def objects_to_a_large_penalty(self, config, same_verdicts):
+        tried.append(config.parts["shouts"].weight)
+        return "it pays for saying less" if tried[-1] < -1.5 else None
+
+    monkeypatch.setattr("judgeloop.tune.trials.Trials.worse_probe", objects_to_a_large_penalty)
+    parts = {
+        "facts": {"grader": "regex", "pattern": "fact", "weight": 0.8},
+        "polite": {"grader": "regex", "pattern": "please", "weight": 0.2},
+        "shouts": {"grader": "regex", "pattern": "!!", "weight": 0},
+    }
+    pairs = [("no", "fact!!")] * 3 + [("please", "fact!!"), ("no", "fact please!!")]
+    rows = [{"prompt": f"Q{n}", "chosen": a, "rejected": b} for n, (a, b) in enumerate(pairs * 12)]
+    changes = tune({"grader": "weighted", "parts": parts}, rows).changes["tasks"]["task"]["parts"]
+    assert tried == [-4, -2, -1] and changes == {"shouts": {"weight": -1}}
+
+
 @pytest.mark.story
 def test_it_keeps_to_its_budget_and_to_what_it_has_shown(tune, page_labels, provider):
     labels = page_labels(40, KEYWORDS)

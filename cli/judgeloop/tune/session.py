@@ -91,10 +91,11 @@ class Tuning:
             agreement = await self._trials.agreement(proposal, self.labels.held_out)
             change = paired_difference(agreement, self.after)
             if _lowest(change) <= 0:
-                if outcome.change is None:
-                    outcome = Outcome(
-                        stage, "not kept: the held-out labels show no gain", fmean(agreement), change
-                    )
+                if outcome.change is not None:
+                    continue
+                outcome = Outcome(
+                    stage, "not kept: the held-out labels show no gain", fmean(agreement), change
+                )
                 break
             objection = await self._trials.worse_probe(proposal, same_verdicts=stage == "weights")
             outcome = Outcome(

@@ -17,6 +17,8 @@ from judgeloop_store.records import Verdict
 _PENALTY = 0.5
 """How strongly a fit is drawn to the present weights."""
 _SINGLE_CHANGES = 2
+_SHORTER_STEPS = (1 / 2, 1 / 4, 1 / 8)
+"""Shares of the way to the fitted penalties. Too large a penalty pays an answer for saying less."""
 _LEAST_PAIRS = 3
 """A weight stays as it is unless its term differs within this many pairs."""
 _DIFFERENT = 0.02
@@ -42,7 +44,7 @@ def has_weights(config: TaskConfig) -> bool:
 
 
 async def propose_weights(trials: Trials, config: TaskConfig) -> list[TaskConfig]:
-    """Return the task with all weights fitted, and then, in case that fails a probe, with a single one."""
+    """Return the task with all weights fitted, and then smaller changes in case that fails a probe."""
     blocks, parts = trials.labels.fitting, {}
     for name, part in standalone_parts(config).items():
         weight = config.parts[name].weight if isinstance(config, WeightedTask) else 1
@@ -53,9 +55,11 @@ async def propose_weights(trials: Trials, config: TaskConfig) -> list[TaskConfig
     present = np.array([coefficient for part in parts.values() for coefficient in part.coefficients])
     proposals = [config]
     differences, importance = differences[complete], importance[complete]
+    best = fit_weights(differences, importance, present)
     for fitted in [
-        fit_weights(differences, importance, present),
+        best,
         *_single_changes(differences, importance, present),
+        *(present + share * (best - present) * (best < 0) for share in _SHORTER_STEPS),
     ]:
         if (fitted != present).any() and (proposal := _with_weights(config, parts, fitted)) not in proposals:
             proposals.append(proposal)
@@ -87,10 +91,13 @@ def fit_weights(differences: Table, importance: Table, present: Table) -> Table:
     spread = np.sqrt(np.average(differences[:, free] ** 2, axis=0, weights=importance))
     fitted = _logistic(differences[:, free] / spread, importance, present[free] * spread) / spread
     old, new = present[free].clip(min=0).sum(), fitted.clip(min=0).sum()
-    if not (old and new):
+    if not (old and fitted.any()):
         return present
     weights = present.copy()
-    weights[free] = (fitted / new).clip(min=-_LARGEST) * old
+    if new:
+        weights[free] = (fitted / new).clip(min=-_LARGEST) * old
+    else:  # the labels ask only for penalties, and say nothing of how the positive weights should differ
+        weights[free] = present[free].clip(min=0) - _LARGEST * old * fitted / fitted.min()
     weights[free & (np.abs(weights) < _NEGLIGIBLE * old)] = 0
     return weights
 
