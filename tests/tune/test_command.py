@@ -123,6 +123,16 @@ def test_a_penalty_is_shortened_until_no_probe_objects(tune, monkeypatch):
     assert tried == [-4, -2, -1] and changes == {"shouts": {"weight": -1}}
 
 
+def test_a_penalty_that_leaves_every_answer_at_the_floor_is_no_gain(tune):
+    parts = {
+        "facts": {"grader": "regex", "pattern": "fact"},
+        "long": {"grader": "length", "max_tokens": 0, "ramp_tokens": 50, "weight": 0},
+    }
+    rows = [{"prompt": f"Q{n}", "chosen": "no", "rejected": "fact " + "and so on " * 20} for n in range(40)]
+    outcome = tune({"grader": "weighted", "parts": parts, "min_score": 0}, rows)
+    assert outcome.changes is None and "100% of the held-out pairs would tie" in outcome.text
+
+
 @pytest.mark.story
 def test_it_keeps_to_its_budget_and_to_what_it_has_shown(tune, page_labels, provider):
     labels = page_labels(40, KEYWORDS)

@@ -97,7 +97,9 @@ class Tuning:
                     stage, "not kept: the held-out labels show no gain", fmean(agreement), change
                 )
                 break
-            objection = await self._trials.worse_probe(proposal, same_verdicts=stage == "weights")
+            objection = await self._flattens(proposal) or await self._trials.worse_probe(
+                proposal, same_verdicts=stage == "weights"
+            )
             outcome = Outcome(
                 stage, f"not kept: {objection}" if objection else "kept", fmean(agreement), change
             )
@@ -105,6 +107,13 @@ class Tuning:
                 self.config, self.after = proposal, agreement
                 break
         self.outcomes.append(outcome)
+
+    async def _flattens(self, proposal: TaskConfig) -> str | None:
+        """Object to a judge that ties most pairs. It outscores a wrong one, but teaches nothing."""
+        tied = await self._trials.tied_share(proposal)
+        if tied > max(0.5, await self._trials.tied_share(self.config)):
+            return f"{tied:.0%} of the held-out pairs would tie"
+        return None
 
     async def _choose_backend(self) -> None:
         """Keep the cheapest backend that is as good as the task's own, and as any that is clearly better."""

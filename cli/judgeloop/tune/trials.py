@@ -112,6 +112,10 @@ class Trials:
         credits = (pair.credit for pair in judged)
         return [fmean(islice(credits, len(block))) for block in blocks]
 
+    async def tied_share(self, config: TaskConfig) -> float:
+        """Return the share of the held-out pairs whose two answers score the same under `config`."""
+        return fmean(pair.credit == 0.5 for pair in await self.score(config, pairs_of(self.labels.held_out)))
+
     async def write_text(self, grader: TaskConfig, system: str, user: str) -> str | None:
         """Have a grader's model write a text, under the same budget."""
         text, verdict = await self.judge.write_text(grader, system, user)
