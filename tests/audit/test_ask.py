@@ -37,7 +37,7 @@ def test_it_shows_what_was_sent_the_reply_and_the_arithmetic(ask, service):
 def test_each_rule_says_what_it_found(ask):
     text, _ = ask("no no no", "--prompt", "Well?", "--task", "rules")
     assert "3 of 4 needed matches of `no+`" in text and "3 tokens, and 2 are free" in text
-    assert "50% of its runs of 2 words repeat an earlier one" in text
+    assert "50% of its word 2-grams repeat an earlier one" in text
 
 
 def test_a_malformed_reply_is_shown_whole_and_is_no_score(ask, service):

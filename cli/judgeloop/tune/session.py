@@ -109,7 +109,7 @@ class Tuning:
         self.outcomes.append(outcome)
 
     async def _flattens(self, proposal: TaskConfig) -> str | None:
-        """Object to a judge that ties most pairs. It outscores a wrong one, but teaches nothing."""
+        """Object if most pairs would tie. Ties count half in the agreement, but give no advantage."""
         tied = await self._trials.tied_share(proposal)
         if tied > max(0.5, await self._trials.tied_share(self.config)):
             return f"{tied:.0%} of the held-out pairs would tie"

@@ -17,7 +17,7 @@ from judgeloop_store.records import Verdict
 _PENALTY = 0.5
 """How strongly a fit is drawn to the present weights."""
 _SINGLE_CHANGES = 2
-_SHORTER_STEPS = (1 / 2, 1 / 4, 1 / 8)
+_PARTIAL_CHANGES = (1 / 2, 1 / 4, 1 / 8)
 """Shares of the way to the fitted penalties. Too large a penalty pays an answer for saying less."""
 _LEAST_PAIRS = 3
 """A weight stays as it is unless its term differs within this many pairs."""
@@ -59,7 +59,7 @@ async def propose_weights(trials: Trials, config: TaskConfig) -> list[TaskConfig
     for fitted in [
         best,
         *_single_changes(differences, importance, present),
-        *(present + share * (best - present) * (best < 0) for share in _SHORTER_STEPS),
+        *(present + share * (best - present) * (best < 0) for share in _PARTIAL_CHANGES),
     ]:
         if (fitted != present).any() and (proposal := _with_weights(config, parts, fitted)) not in proposals:
             proposals.append(proposal)

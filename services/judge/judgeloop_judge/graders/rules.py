@@ -99,4 +99,4 @@ class RepetitionGrader(_RuleGrader):
     async def grade(self, inputs: GraderInput) -> Grade:
         ngram = self._config.ngram
         share = repeated_share(select(inputs.response.text, self._config.read), ngram)
-        return Grade(share, arithmetic=f"{share:.0%} of its runs of {ngram} words repeat an earlier one")
+        return Grade(share, arithmetic=f"{share:.0%} of its word {ngram}-grams repeat an earlier one")
