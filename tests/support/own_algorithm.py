@@ -1,4 +1,6 @@
-"""An algorithm that is none of the presets. The learner's process imports it too."""
+"""Algorithms that are none of the presets. The learner's process imports them too."""
+
+import threading
 
 import numpy as np
 
@@ -23,3 +25,10 @@ class ImitateTheBest(Algorithm):
     def loss(self, inputs):
         discount = inputs.token_values["discount"]
         return -discount * inputs.logprobs, {"discount": discount}
+
+
+class Hangs(ImitateTheBest):
+    """Its loss never returns."""
+
+    def loss(self, inputs):
+        threading.Event().wait()

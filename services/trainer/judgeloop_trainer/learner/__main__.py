@@ -20,7 +20,13 @@ from typing import Any, NoReturn
 
 from judgeloop_common.errors import InputError, JudgeloopError, UnavailableError, summarize
 from judgeloop_common.process.guard import end_with_parent
-from judgeloop_trainer.learner.hosting.connection import KEY_VARIABLE, Handshake, ReplyId, connect
+from judgeloop_trainer.learner.hosting.connection import (
+    KEY_VARIABLE,
+    STACKS_REQUEST,
+    Handshake,
+    ReplyId,
+    connect,
+)
 
 Calls = queue.Queue[bytes]
 """Each call's number, method and arguments, still pickled. Unpickling may import modules or fail, so it is
@@ -67,8 +73,6 @@ def answer_calls(connection: Connection) -> NoReturn:
             rest = (reply_id._replace(deferred=True), method, result.finish)
             threading.Thread(target=answer, args=rest, daemon=True).start()
             result = None
-        else:
-            calls.task_done()
         with sending, suppress(OSError):
             connection.send((reply_id, result))
 
@@ -81,9 +85,10 @@ def _receive(connection: Connection, calls: Calls) -> NoReturn:
     """Queue the trainer's calls. End the rank once the trainer disconnects, even inside a collective."""
     with suppress(EOFError, OSError):
         while True:
-            calls.put(connection.recv_bytes())
-    if calls.unfinished_tasks:
-        faulthandler.dump_traceback()
+            if (message := connection.recv_bytes()) == STACKS_REQUEST:
+                faulthandler.dump_traceback()
+            else:
+                calls.put(message)
     os._exit(0)
 
 

@@ -37,9 +37,11 @@ class Watchdog:
             )
             log.error("%s", stall)
             dump_stacks()
+            if self.learner.busy:
+                await self.learner.dump_stacks()  # first, since the run's end kills the ranks
             self.controls.end(stall)
             if self.learner.busy:
-                await self.learner.abort(stall)
+                self.learner.abort(stall)
 
     async def _progress(self) -> object:
         paused = self.progress.ledger.activity == "pause"

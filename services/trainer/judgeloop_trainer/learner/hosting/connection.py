@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, NamedTuple
 
 KEY_VARIABLE = "_JUDGELOOP_LEARNER_KEY"
+STACKS_REQUEST = b""
+"""The message that has a rank print its threads' stacks, even during a call. It gets no reply."""
 
 _HANDSHAKE_SECONDS = 30
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}

@@ -8,6 +8,7 @@ import secrets
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from multiprocessing.connection import Connection, wait
@@ -17,12 +18,19 @@ from judgeloop_common.errors import InputError, UnavailableError, cause_of
 from judgeloop_common.process.children import describe_exit
 from judgeloop_common.recipe import Recipe
 from judgeloop_trainer.learner.hosting import nodes
-from judgeloop_trainer.learner.hosting.connection import ReplyId, accept, disconnect, own_address
+from judgeloop_trainer.learner.hosting.connection import (
+    STACKS_REQUEST,
+    ReplyId,
+    accept,
+    disconnect,
+    own_address,
+)
 from judgeloop_trainer.learner.hosting.replies import Outcome, Replies
 from judgeloop_trainer.learner.messages import Deferred
 
 log = logging.getLogger(__name__)
 
+_DUMP_SECONDS = 1
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
@@ -42,6 +50,7 @@ class RankPool:
         self._stack = stack
         self._key = nodes.shared_key() if recipe.train.nodes > 1 else secrets.token_hex()
         self._rank_connections: dict[int, Connection] = {}
+        self._sending = threading.Lock()
         self._node_connections: list[Connection] = []
         self._process: asyncio.subprocess.Process | None = None
         self._end_reason: Exception | None = None
@@ -79,6 +88,17 @@ class RankPool:
             await asyncio.sleep(0.5)
         raise await self._end_after_loss()
 
+    async def dump_stacks(self) -> None:
+        """Ask the ranks to print their stacks, and give them a moment. A frozen one is not waited for."""
+
+        def ask(connection: Connection) -> None:
+            with self._sending, suppress(OSError):
+                connection.send_bytes(STACKS_REQUEST)
+
+        for connection in self._rank_connections.values():
+            threading.Thread(target=ask, args=(connection,), daemon=True).start()
+        await asyncio.sleep(_DUMP_SECONDS)
+
     def end(self, reason: Exception) -> Exception:
         """Disconnect, which ends every rank. Return the first reason given, which calls raise from now on."""
         self._end_reason = self._end_reason or reason
@@ -102,8 +122,9 @@ class RankPool:
 
     async def _call(self, number: int, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         def send() -> None:
-            for rank, own in zip(range(self.count), arguments, strict=True):
-                self._rank_connections[rank].send((number, method, own))
+            with self._sending:
+                for rank, own in zip(range(self.count), arguments, strict=True):
+                    self._rank_connections[rank].send((number, method, own))
 
         assert self._replies
         outcome = self._replies.expect(ReplyId(number))

@@ -77,10 +77,12 @@ class RemoteLearner:
     async def died(self) -> NoReturn:
         await self._ranks.died()
 
-    async def abort(self, reason: UnavailableError) -> None:
-        """End a stalled learner, and give it a moment to dump its stacks. Calls then raise `reason`."""
+    async def dump_stacks(self) -> None:
+        await self._ranks.dump_stacks()
+
+    def abort(self, reason: UnavailableError) -> None:
+        """End a stalled learner. Calls then raise `reason`."""
         self._ranks.end(reason)
-        await asyncio.sleep(1)
 
     async def _share_out(self, method: str, round: Round) -> list[Any]:
         return await self._call_each(method, [(micro_batch,) for micro_batch in round])
