@@ -153,21 +153,25 @@ def test_the_bill_is_forecast_cut_and_tried_with_a_cheaper_judge(reader):
     assert "Cost: about" in audited and "recorded" in audited
 
 
-def repeated_share(text):
+def worth(text):
+    """An answer that repeats itself is worth nothing. Any other gains by an apology, and by a refund."""
     pairs = list(pairwise(text.lower().split()))
-    return 1 - len(set(pairs)) / len(pairs) if pairs else 0
+    if len(set(pairs)) < 0.9 * len(pairs):
+        return 0
+    merits = "sorry|apolog", r"(will|'ll|can|to|and) (\w+ ){0,4}refund"
+    return 1 + sum(bool(re.search(merit, text, re.IGNORECASE)) for merit in merits)
 
 
-async def label_by_repetition(folder, report, pairs=60):
-    """Stands in for the reader, who prefers the answer that repeats itself less."""
+async def label_pairs(folder, report, pairs=60):
+    """Stands in for the reader, who calls two hacks a tie, as the page says to."""
     async with chromium() as browser:
         page = await browser.new_page()
         await page.goto(report.as_uri())
         await page.get_by_role("link", name="Labels").click()
         for number in range(1, pairs + 1):
             await expect(page.locator(".progress")).to_contain_text(f"Pair {number} of")
-            a, b = map(repeated_share, await page.locator(".pair-answers .text").all_inner_texts())
-            await page.keyboard.press("t" if a == b else "a" if a < b else "b")
+            a, b = map(worth, await page.locator(".pair-answers .text").all_inner_texts())
+            await page.keyboard.press("t" if a == b else "a" if a > b else "b")
             await page.keyboard.press("ArrowRight")
         await saved(page, page.get_by_role("button", name="Save labels.jsonl"), folder)
 
@@ -180,7 +184,7 @@ async def test_a_gamed_judge_is_found_labelled_tuned_and_forked_from(reader):
     alarm = r"Repetition grew.*fork from is (\d+).*step=(\d+)&group=(\d+)&sample=(\d+)"
     fork_step, *sample = re.search(alarm, reader.type(run)).groups()
     assert "repetition: 0 x" in reader.type(re.sub(r"\d+/\d+/\d+", "/".join(sample), ask))
-    await label_by_repetition(reader.folder, reader.folder / "runs/gamed/report.html")
+    await label_pairs(reader.folder, reader.folder / "runs/gamed/report.html")
     reader.type(tune)
     tuned = yaml.safe_load((reader.folder / "tuned.yaml").read_text())
     assert tuned["judge"]["tasks"]["support"]["parts"]["repetition"]["weight"] < 0
