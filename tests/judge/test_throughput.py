@@ -239,6 +239,29 @@ async def test_hedge_overtakes_a_straggler_and_cancels_it():
     assert ask.metric("hedges_total") >= 1
 
 
+@in_simulated_time
+async def test_a_hedge_that_finds_no_room_goes_soon_after_there_is_some():
+    provider = SimulatedProvider(latency=8)
+    async with judging(provider, max_concurrency=2) as ask:
+        for text in texts(20):
+            await ask(text)
+        provider.script.append(SILENCE)
+        began = clock.now()
+        straggler = asyncio.create_task(ask("The straggler."))
+        await asyncio.sleep(2.5)
+        await ask("This holds the other place from 2.5 s to 10.5 s, and the copy is due at 10 s.")
+        verdict = await straggler
+        assert 10.5 + 8 < clock.now() - began < 10.5 + 8 + 1
+    assert (result(verdict), verdict.usage.calls) == ("scored", 2)
+
+
+@in_simulated_time
+async def test_a_hedge_that_never_finds_room_asks_ever_less_often():
+    hedge = mock.Mock(return_value=None)
+    assert await race(asyncio.create_task(asyncio.sleep(100, "first")), lambda: 10, hedge) == "first"
+    assert 18 <= hedge.call_count <= 18 + 5  # every 5 s from the tenth second on, and a few times before that
+
+
 async def test_each_task_has_its_own_backend_and_limits(provider):
     with Provider(reply="prose") as other:
         own = {"backend": {"url": other.url, "model": "big"}, "max_retries": 1, "max_output_tokens": 77}

@@ -14,6 +14,8 @@ _MAX_SAVED_HEDGES = 200
 _MIN_HISTORY = 20
 _MIN_DELAY_SECONDS = 1.0
 _MARGIN = 1.25
+_DELAYS_BETWEEN_COPIES = 1 / 2
+_DELAYS_AFTER_FIRST_REFUSAL = 1 / 32
 
 
 class HedgePolicy:
@@ -50,9 +52,13 @@ async def race(
 
     A copy is due after the delay, and another after each further half of it: among hundreds of samples a
     step, some copies straggle too. The delay may be learnt only while the call is in flight.
+
+    If `hedge` starts no copy, it is soon asked again, since the calls that queue ahead of the copy often
+    leave within moments. That pause doubles, or a stalled provider's many calls would keep the judge busy.
     """
     began = clock.now()
     delays_until_copy = 1.0
+    pause = _DELAYS_AFTER_FIRST_REFUSAL
     tasks = [first]
     pending = {first}
     try:
@@ -61,10 +67,14 @@ async def race(
             if usual := delay():
                 elapsed = clock.now() - began
                 if elapsed >= delays_until_copy * usual:
-                    delays_until_copy = elapsed / usual + 0.5
                     if copy := hedge():
                         tasks.append(copy)
                         pending.add(copy)
+                        delays_until_copy = elapsed / usual + _DELAYS_BETWEEN_COPIES
+                        pause = _DELAYS_AFTER_FIRST_REFUSAL
+                    else:
+                        delays_until_copy = elapsed / usual + pause
+                        pause = min(2 * pause, _DELAYS_BETWEEN_COPIES)
                 timeout = delays_until_copy * usual - elapsed
             done, pending = await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             successes_first = sorted(done, key=lambda task: task.exception() is not None)
