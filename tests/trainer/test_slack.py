@@ -1,5 +1,7 @@
 """What the trainer tells the judge about how long a verdict can wait."""
 
+import asyncio
+
 import pytest
 
 from judgeloop_common import clock as clock_module
@@ -37,12 +39,18 @@ def test_slack_is_the_work_that_the_learner_has_before_a_group(tmp_path, monkeyp
 
 async def test_later_steps_have_slack_a_validation_has_none_and_savings_reach_the_metrics(rig, clock):
     async def learn(*_):
+        """Take ten seconds, in which the judge is asked about every step that has been admitted."""
+        samples = min(len(rig.learner.updates) + 3, 5) * 8
+        await rig.until(
+            lambda: sum(len(r.responses) for r in rig.judge.requests if not r.no_dropout) >= samples
+        )
         clock.jump(10)
 
     async def verdict(*_):
         return pb.Verdict(status=pb.VERDICT_STATUS_SCORED, score=1, usage=pb.Usage(calls=1, flex_saving=0.5))
 
     rig.learner.before["update"], rig.judge.before["verdict"] = learn, verdict
+    rig.engine.before["sample"] = lambda _: asyncio.sleep(0.05)  # slower than the learner is in real time
     metrics = await rig.train("train.max_staleness=2", "train.steps=5")
     assert all(request.HasField("slack_seconds") for request in rig.judge.requests)
     assert {request.slack_seconds for request in rig.judge.requests if request.no_dropout} == {0}
