@@ -86,7 +86,10 @@ class FakeEngine(Hooks):
 
 
 class FakeLearner(Hooks):
-    """Its weights are the list of what it has learnt, so a lost or doubled sample shows."""
+    """Its weights are the list of what it has learnt, so a lost or doubled sample shows.
+
+    A write ends behind the learner, so the hooks of writes are told the step whose weights were copied.
+    """
 
     def __init__(self):
         super().__init__()
@@ -134,10 +137,10 @@ class FakeLearner(Hooks):
 
     async def begin_export(self):
         async def finish():
-            await self.hook("export")
+            await self.hook("export", step)
             return Adapter('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}', weights)
 
-        weights = "\n".join(self.weights).encode()
+        weights, step = "\n".join(self.weights).encode(), len(self.weights)
         return Deferred(finish)
 
     async def probe(self, tokens, prefix_lengths):
@@ -154,9 +157,9 @@ class FakeLearner(Hooks):
     def _begin_write(self, folder, hook):
         async def finish():
             (folder / "weights.txt").write_text(weights)
-            await self.hook(hook)
+            await self.hook(hook, step)
 
-        weights = "\n".join(self.weights)
+        weights, step = "\n".join(self.weights), len(self.weights)
         return Deferred(finish)
 
     async def load(self, folder):

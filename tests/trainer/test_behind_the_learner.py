@@ -73,9 +73,9 @@ async def test_a_validation_samples_only_its_own_version_however_far_the_learner
 
 
 async def test_the_learner_trains_on_while_a_version_and_a_checkpoint_are_written(rig, tuning):
-    async def end_only_after_the_next_step():
-        if len(rig.learner.weights) == 2:
-            await rig.until(lambda: len(rig.learner.weights) == 3)
+    async def end_only_after_the_next_step(step):
+        if step == 2:
+            await rig.until(lambda: len(rig.learner.weights) >= 3)
             overlapped.append(True)
 
     overlapped = []
@@ -122,7 +122,7 @@ async def test_a_validation_that_a_stop_cuts_short_is_completed_from_its_checkpo
 
 
 async def test_a_stop_lets_the_checkpoint_that_is_being_written_end(rig):
-    async def stop_meanwhile():
+    async def stop_meanwhile(_):
         if not rig.saved:
             await rig.ask("stop")
             await asyncio.sleep(0.1)
@@ -133,8 +133,8 @@ async def test_a_stop_lets_the_checkpoint_that_is_being_written_end(rig):
 
 
 async def test_weights_that_cannot_be_written_end_the_run_with_the_cause(rig, tuning):
-    async def full_disk():
-        if len(rig.learner.weights) == 2:
+    async def full_disk(step):
+        if step == 2:
             raise OSError(28, "No space left on device")
 
     rig.learner.before["write_policy" if tuning else "export"] = full_disk
@@ -147,7 +147,7 @@ async def test_a_best_step_whose_save_failed_is_saved_by_the_resume(rig):
     async def best_at_step_two(request, response):
         return scored(rig.validating == 2) if "val" in response.id else None
 
-    async def fail_once_the_learner_has_moved_on():
+    async def fail_once_the_learner_has_moved_on(_):
         del rig.learner.before["save"]
         await rig.until(lambda: len(rig.metrics) >= 3)
         raise OSError(5, "Input/output error")
@@ -164,7 +164,7 @@ async def test_a_best_step_whose_save_failed_is_saved_by_the_resume(rig):
 
 
 async def test_the_last_step_is_validated_once_however_long_its_version_takes_to_write(rig):
-    rig.learner.before["export"] = lambda: asyncio.sleep(0.2)
+    rig.learner.before["export"] = lambda _: asyncio.sleep(0.2)
     await rig.train("train={steps: 2, val_every: 2}")
     assert [line["step"] for line in rig.validations] == [0, 2]
 

@@ -168,7 +168,7 @@ async def test_a_validation_that_lost_many_samples_has_no_reward(rig):
 
 @pytest.mark.parametrize("where", ["reset", "step"])
 async def test_an_outage_is_waited_out_up_to_the_limit(rig, clock, caplog, where):
-    async def speed_up():
+    async def speed_up(_):
         clock.speed_up(1)
 
     rig.learner.before["export"] = speed_up

@@ -147,7 +147,7 @@ async def test_an_alarm_shows_in_the_metrics_unless_it_is_muted(rig):
     async def always_one(*_):
         return scored(1)
 
-    async def note_metrics():
+    async def note_metrics(_):
         gauges.append(await asyncio.to_thread(rig.scrape))
 
     gauges, flat = [], 'judgeloop_trainer_alarm{kind="flat"}'

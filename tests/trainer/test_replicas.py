@@ -55,8 +55,8 @@ async def test_work_is_spread_over_replicas_and_a_group_stays_on_one(rig):
 
 @pytest.mark.usefixtures("short_back_offs")
 async def test_replicas_that_announce_themselves_take_over_from_those_that_leave(rig, tmp_path):
-    async def pause_after_step_two():
-        if len(rig.learner.weights) == 2:
+    async def pause_after_step_two(step):
+        if step == 2:
             swap.set()
             await swapped.wait()
 
@@ -97,8 +97,8 @@ def test_a_name_stands_for_each_of_its_addresses(monkeypatch):
 
 @pytest.mark.usefixtures("short_back_offs")
 async def test_each_task_goes_to_a_judge_that_serves_it_with_the_runs_grader(rig, tmp_path):
-    async def a_changed_judge_joins():
-        if len(rig.learner.weights) == 1:
+    async def a_changed_judge_joins(step):
+        if step == 1:
             await rig.judge_up.enter_async_context(
                 changed.listening(announce=tmp_path / "found/judge-c.json")
             )
@@ -149,8 +149,8 @@ async def test_an_engine_that_disagrees_with_the_learner_gets_no_work(rig):
 
 
 async def test_an_engine_that_drifts_later_is_caught(rig):
-    async def drift_after_step_three():
-        rig.engine.probe_logprob -= len(rig.learner.weights) == 3
+    async def drift_after_step_three(step):
+        rig.engine.probe_logprob -= step == 3
 
     rig.learner.before["export"] = drift_after_step_three
     with pytest.raises(InputError, match="disagree"):
@@ -169,7 +169,7 @@ async def test_a_stalled_stage_turns_health_red_names_itself_and_ends_the_run(
             clock.speed_up(1)
             await asyncio.Future()
 
-    async def note_health():
+    async def note_health(_):
         clock.slow_down()
         url = Announcement.read(rig.run_dir / "services/trainer.json").http_url
         health.append(await asyncio.to_thread(http_status, f"{url}/health"))
@@ -209,8 +209,8 @@ async def test_a_replica_that_restarts_with_another_model_is_probed_at_once(rig,
         answers.append("up")
         return info
 
-    async def restart_after_step_two():
-        if len(rig.learner.weights) == 2:
+    async def restart_after_step_two(step):
+        if step == 2:
             await rig.stop_rollout()
             await rig.until(lambda: answers[-1] == "down")
             rig.engine.probe_logprob = -2

@@ -188,8 +188,8 @@ async def test_two_trainers_cannot_share_a_folder(rig):
 
 
 async def test_a_full_disk_during_a_save_leaves_the_last_checkpoint_and_says_so(rig):
-    async def full_from_step_three():
-        if len(rig.learner.weights) >= 3:
+    async def full_from_step_three(step):
+        if step >= 3:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     overrides = ["train={steps: 4, save_every: 1, keep_checkpoints: 2}"]
@@ -203,7 +203,7 @@ async def test_a_full_disk_during_a_save_leaves_the_last_checkpoint_and_says_so(
 
 
 async def test_a_failed_save_without_an_error_number_still_names_its_cause(rig):
-    async def fail():
+    async def fail(_):
         raise OSError("the bucket is read-only")
 
     rig.learner.before["save"] = fail
